@@ -1,0 +1,1 @@
+"""A small, auditable LLM-agent harness for self-hosted models."""

@@ -1,0 +1,51 @@
+"""What the kernel needs of a store.
+
+A run has one owner, who holds its `Journal`. Appends cost no I/O: the store's writer commits them in
+order, within about 50 ms, and checks in the same transaction that the owner has not been replaced.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pyharness._core import Journal, RunInfo
+
+
+class Store(Protocol):
+    def begin(self, alias: str | None, session: str | None) -> Journal:
+        """Start the journal of a new run, with a generated id and no I/O.
+
+        Its first flush fails with `Conflict` if `alias`, the id that a caller chose, is taken.
+        """
+
+    async def claim(self, run: str, *, foreground: bool = False, steal: bool = False) -> Journal:
+        """Become the owner of a stored run, and return its journal with the chain checked.
+
+        Raises `Conflict` if a live owner holds the run or, with `foreground`, is executing another
+        run of its session. A dead owner is fenced off; with `steal`, so is a live one.
+        """
+
+    async def flush(self, journal: Journal, *, release: bool = False) -> None:
+        """Return when all appended so far is stored. `release` gives up the run in the same commit."""
+
+    async def find(self, run_id: str) -> RunInfo | None:
+        """Look a run up by its generated id or its alias."""
+
+    async def read(self, runs: Sequence[str]) -> list[bytes]:
+        """The stored events of each run."""
+
+    async def runs(
+        self, *, statuses: Sequence[str] = (), session: str | None = None, limit: int | None = None
+    ) -> list[RunInfo]:
+        """Runs, newest first."""
+
+    async def session(self, name: str, since: int) -> tuple[str | None, int, list[RunInfo]]:
+        """The id of a session's first run, its version, and the runs that changed after version `since`.
+
+        Only runs that joined the session count, in order of position. An unknown one is `(None, 0, [])`.
+        """
+
+    async def reserve(self, key: str, run: str, step: str, replacing: tuple[str, str] | None) -> tuple[str, str]:
+        """Give a business key to a step if it is free or held by `replacing`. Returns who holds it now."""
+
+    async def close(self) -> None:
+        """Store what is left, and give up every run."""

@@ -1,0 +1,11 @@
+//! The extension module `pyharness._core`: conversions only, typed in `pyharness/_core.pyi`.
+//!
+//! PyO3 turns a panic below any of these functions into a Python exception.
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    Ok(())
+}
