@@ -1,4 +1,7 @@
 //! The bytes and invariants of pyharness. Only `py` knows of Python.
 
+pub mod journal;
+pub mod lifecycle;
+
 #[cfg(feature = "python")]
 mod py;
