@@ -1,0 +1,1 @@
+"""Agents: the loop, tools, typed output and history."""
