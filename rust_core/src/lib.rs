@@ -1,5 +1,6 @@
 //! The bytes and invariants of pyharness. Only `py` knows of Python.
 
+pub mod cycles;
 pub mod journal;
 pub mod lifecycle;
 

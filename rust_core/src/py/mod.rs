@@ -2,10 +2,14 @@
 //!
 //! PyO3 turns a panic below any of these functions into a Python exception.
 
+mod cycles;
+
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<cycles::Loop>()?;
+    module.add_class::<cycles::LoopDetector>()?;
     Ok(())
 }
