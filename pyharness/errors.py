@@ -1,7 +1,10 @@
 """Every error that pyharness raises. Each has a `kind`, which is how the journal names it."""
 
 from datetime import datetime
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from pyharness._core import Reply
 
 
 class HarnessError(Exception):
@@ -77,6 +80,7 @@ class ModelError(HarnessError):
 
     kind = "model"
     status: int | None = None  # the HTTP status, if there was one
+    reply: "Reply | None" = None  # what the model produced before it failed, so that budgets count it
 
 
 class ServerUnavailable(ModelError):

@@ -3,6 +3,7 @@
 pub mod cycles;
 pub mod journal;
 pub mod lifecycle;
+pub mod stream;
 
 #[cfg(feature = "python")]
 mod py;

@@ -3,6 +3,7 @@
 //! PyO3 turns a panic below any of these functions into a Python exception.
 
 mod cycles;
+mod stream;
 
 use pyo3::prelude::*;
 
@@ -11,5 +12,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<cycles::Loop>()?;
     module.add_class::<cycles::LoopDetector>()?;
+    stream::register(module)?;
     Ok(())
 }
