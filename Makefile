@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: build demo lint test
+.PHONY: bench bench-peers build demo lint test
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -29,3 +29,9 @@ lint: build
 test: lint
 	cargo test --quiet
 	$(BIN)/pytest -q
+
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-peers: build
+	$(BIN)/python -m benchmarks --contenders all $(ARGS)

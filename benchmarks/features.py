@@ -1,0 +1,69 @@
+"""Measurements of what only pyharness is asked to do. They follow the rules of measure.py."""
+
+import asyncio
+import itertools
+import time
+
+from pyharness import Agent, Harness, Text
+
+from . import mock
+from .contenders.pyharness import BUDGET, agent_for
+from .fixture import ANSWER, QUESTION, prose
+from .measure import Bench, Listener, Samples, check
+
+
+async def _say(harness: Harness, agent: Agent, text: str, session: str | None) -> float:
+    listener = Listener()
+    run = harness.start(agent, text, session=session, budget=BUDGET)
+    async for event in run:
+        if isinstance(event, Text):
+            listener.hear(event.text)
+    await run
+    listener.check()
+    return listener.wait * 1e6
+
+
+async def session(bench: Bench, *, messages: int, cold: bool = False) -> Samples:
+    """Time turns while a session grows from `messages` to a tenth more, then build another."""
+    agent, path = agent_for(bench.chat("answer")), bench.folder / "runs.db"
+    size = 600 - len("".join(ANSWER))  # A question and its answer are 300 bytes on average.
+    questions = (prose(number, size) for number in itertools.count())
+    turns, samples = max(1, messages // 20), []
+    end = time.monotonic() + bench.seconds
+    while time.monotonic() < end:
+        name = f"call-{len(samples)}"
+        async with Harness(path) as harness:
+            for _ in range(messages // 2):
+                await _say(harness, agent, next(questions), name)
+            if not cold:
+                samples += [await _say(harness, agent, next(questions), name) for _ in range(turns)]
+        for _ in range(turns if cold else 0):
+            async with Harness(path) as harness:
+                await _say(harness, agent, QUESTION, "other")  # Only the session is cold, not the connection.
+                samples.append(await _say(harness, agent, next(questions), name))
+        bench.check_requests(messages // 2 + turns * (2 if cold else 1), messages=messages + 2 * turns - 1)
+    return [samples]
+
+
+async def cancel(bench: Bench) -> Samples:
+    """Barge in on a stalled stream. The mock reads the clock when it sees the close and the next request."""
+    stalling, answering = agent_for(bench.chat("stall")), agent_for(bench.chat("answer"))
+    closes, requests = [], []
+    async with Harness(bench.folder / "runs.db") as harness:
+        for number, counts in enumerate(bench.rounds()):
+            name = f"call-{number}"
+            run = harness.start(stalling, QUESTION, session=name, budget=BUDGET)
+            async for event in run:
+                if isinstance(event, Text):
+                    break
+            await asyncio.sleep(0.001)  # A caller barges in on a loop that is at rest.
+            start = time.monotonic()
+            run.cancel()
+            await _say(harness, answering, "No, the other one.", name)
+            check("status", (await run).status, "terminated")
+            seen = mock.seen(bench.url)
+            check("requests, and a close", (seen["requests"], seen["closed"] > start), (2, True))
+            if counts:
+                closes.append((seen["closed"] - start) * 1e6)
+                requests.append((seen["arrived"] - start) * 1e6)
+    return [closes, requests]
