@@ -1,6 +1,7 @@
 """The typed face of the Rust extension."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
 from typing import Any, Literal, final
 
 from pyharness.model.transport import Listener
@@ -10,6 +11,105 @@ __version__: str
 # Transitions and the record of a run
 
 # Events, seals and the store
+
+def transitions() -> dict[str, list[str]]: ...
+def check_transition(old: str, new: str) -> None: ...
+
+@final
+class Event:
+    seq: int
+    time_us: int
+    elapsed_us: int
+    type: str
+    kind: str
+    path: str
+    payload: bytes | None  # None once erased
+
+def read_events(data: bytes) -> list[Event]: ...
+
+@final
+class Journal:
+    """A run, as its owner holds it. Dropping it stores what is left and gives the run up."""
+
+    id: str
+    @property
+    def status(self) -> str: ...
+    @property
+    def events(self) -> int: ...
+    @property
+    def stored(self) -> int:
+        """How many events are known to be committed."""
+
+    def append(self, type: str, kind: str, path: str, payload: bytes, elapsed: float = 0.0) -> int: ...
+    def join(self, position: int, steal: bool) -> int: ...
+    def data(self) -> bytes: ...
+    def request_flush(self, release: bool, bell: Bell | None = None, token: int = 0) -> bool:
+        """Whether there is a commit to wait for. If so, `bell` gives `token` after it."""
+
+    def check(self) -> None:
+        """Raise the error of a flush that failed."""
+
+@final
+class RunInfo:
+    id: str
+    alias: str | None
+    name: str
+    status: str
+    session: str | None
+    position: int | None
+    created_us: int
+    updated_us: int
+    events: int
+    live: bool  # a live owner holds it
+    erased: bool
+
+@final
+class Bell:
+    def fileno(self) -> int: ...
+    def collect(self) -> list[int]: ...
+
+@final
+class Tap:
+    def take(self, timeout: float) -> list[tuple[str, bytes]]:
+        """Each held segment's run id and events. Waits up to `timeout` seconds for one, without the GIL."""
+
+    @property
+    def dropped(self) -> int:
+        """Segments that did not fit."""
+
+    @property
+    def flushes(self) -> int: ...
+    @property
+    def flush_seconds(self) -> float: ...
+
+@final
+class Signer:
+    @staticmethod
+    def from_pem(pem: str) -> Signer: ...
+    @staticmethod
+    def external(public_pem: str, sign: Callable[[bytes], bytes]) -> Signer: ...
+    def sign(self, message: bytes) -> tuple[str, str]:
+        """The public key and the signature, in base64."""
+
+@final
+class Sqlite:
+    def __new__(cls, path: str | PathLike[str] | None, create: bool, signer: Signer | None) -> Sqlite: ...
+    def begin(self, alias: str | None, session: str | None) -> Journal: ...
+    def commit(self) -> None: ...
+    def claim(self, run: str, foreground: bool, steal: bool) -> Journal: ...
+    def reserve(
+        self, key: str, step: tuple[str, str], replacing: tuple[str, str] | None
+    ) -> tuple[str, str]: ...
+    def find(self, name: str) -> RunInfo | None: ...
+    def read(self, runs: Sequence[str]) -> list[bytes]: ...
+    def runs(self, statuses: Sequence[str], session: str | None, limit: int | None) -> list[RunInfo]: ...
+    def session(self, name: str, since: int) -> tuple[str | None, int, list[RunInfo]]: ...
+    def segments(self, after: int, limit: int) -> list[tuple[int, str, bytes]]: ...
+    def tap(self, max_bytes: int) -> Tap: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+    def forked(self) -> Sqlite: ...
+    def close(self) -> None: ...
 
 # The model's stream
 

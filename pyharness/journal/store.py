@@ -7,7 +7,7 @@ order, within about 50 ms, and checks in the same transaction that the owner has
 from collections.abc import Sequence
 from typing import Protocol
 
-from pyharness._core import Journal, RunInfo
+from pyharness._core import Journal, RunInfo, Tap
 
 
 class Store(Protocol):
@@ -44,8 +44,19 @@ class Store(Protocol):
         Only runs that joined the session count, in order of position. An unknown one is `(None, 0, [])`.
         """
 
-    async def reserve(self, key: str, run: str, step: str, replacing: tuple[str, str] | None) -> tuple[str, str]:
+    async def reserve(
+        self, key: str, run: str, step: str, replacing: tuple[str, str] | None
+    ) -> tuple[str, str]:
         """Give a business key to a step if it is free or held by `replacing`. Returns who holds it now."""
+
+    async def segments(self, after: int, *, limit: int = 256) -> list[tuple[int, str, bytes]]:
+        """A page of what was committed after a cursor, in order: each flush's cursor, run id and events.
+
+        Start from 0. Cursors only rise, and outlast restarts and erasure.
+        """
+
+    def tap(self, max_bytes: int) -> Tap:
+        """A bounded queue of what this process commits from now on, filled for as long as it is kept."""
 
     async def close(self) -> None:
         """Store what is left, and give up every run."""

@@ -3,6 +3,7 @@
 pub mod cycles;
 pub mod journal;
 pub mod lifecycle;
+pub mod store;
 pub mod stream;
 
 #[cfg(feature = "python")]

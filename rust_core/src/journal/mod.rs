@@ -1,6 +1,17 @@
 //! The record of a run, apart from where it is kept. `docs/format.md` specifies its bytes.
 
+pub mod chain;
+pub mod check;
 pub mod event;
+pub mod outbox;
+pub mod run;
+pub mod seal;
+pub mod signal;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 
 /// What went wrong, by the Python exception that it becomes.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,3 +40,29 @@ impl std::fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// A caught panic is reported where it happened, and must not make every later call panic too.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns a panic in `work` into an error.
+pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::Store("the store's writer panicked; please report this".into())))
+}
+
+pub fn random(bytes: &mut [u8]) -> Result<()> {
+    getrandom::fill(bytes).map_err(|error| Error::Store(format!("the system gave no random bytes: {error}")))
+}
+
+/// `bytes` in base64, which the caller knows to be `N` long.
+fn encoded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut text = [0; N];
+    BASE64.encode_slice(bytes, &mut text).expect("the length is fixed by the format");
+    text
+}
+
+fn decoded<const N: usize>(text: &str) -> Option<[u8; N]> {
+    BASE64.decode(text).ok()?.try_into().ok()
+}

@@ -5,6 +5,9 @@
 mod cycles;
 mod stream;
 
+mod journal;
+mod store;
+
 use pyo3::prelude::*;
 
 #[pymodule]
@@ -13,5 +16,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<cycles::Loop>()?;
     module.add_class::<cycles::LoopDetector>()?;
     stream::register(module)?;
+    journal::register(module)?;
+    store::register(module)?;
     Ok(())
 }

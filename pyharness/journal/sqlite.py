@@ -1,0 +1,136 @@
+"""The embedded store. Rust owns the database; this decides which thread calls it, and carries it over a fork.
+
+Every call into SQLite holds `_reading` or `_writing`. A fork takes both, so it never splits one.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from pyharness._core import Journal, RunInfo, Sqlite, Tap
+from pyharness.journal import flush
+from pyharness.journal.keys import Key, signer_for
+
+T = TypeVar("T")
+
+
+class SqliteStore:
+    """A `Store` in one file, or in memory if `path` is ":memory:"."""
+
+    def __init__(self, path: str | os.PathLike[str], *, key: Key | None = None, create: bool = True) -> None:
+        memory = os.fspath(path) == ":memory:"
+        self.signer = None if key is None else signer_for(key)
+        self._inline = memory and key is None  # nothing to wait for, so no thread is worth its hop
+        self._reading = threading.RLock()
+        self._writing = self._reading if memory else threading.RLock()  # memory has one connection
+        with _opening:
+            _watch_forks()
+            self._attach(Sqlite(None if memory else path, create, self.signer))
+            _stores.add(self)
+
+    def _attach(self, db: Sqlite) -> None:
+        self._db = db
+        # Not the loop's own executor, where a claim would queue behind slow tools.
+        self._worker = ThreadPoolExecutor(1, "pyharness-store")
+        self._finalizer = weakref.finalize(self, db.close)
+
+    async def _write(self, work: Callable[[Sqlite], T]) -> T:
+        def locked() -> T:
+            with self._writing:
+                return work(self._db)
+
+        if self._inline or not self._finalizer.alive:
+            return locked()
+        return await asyncio.get_running_loop().run_in_executor(self._worker, locked)
+
+    def begin(self, alias: str | None, session: str | None) -> Journal:
+        return self._db.begin(alias, session)
+
+    async def claim(self, run: str, *, foreground: bool = False, steal: bool = False) -> Journal:
+        return await self._write(lambda db: db.claim(run, foreground, steal))
+
+    async def flush(self, journal: Journal, *, release: bool = False) -> None:
+        if not self._inline:
+            await flush.flush(journal, release)
+        elif journal.request_flush(release):
+            with self._writing:
+                self._db.commit()
+            journal.check()
+
+    async def find(self, run_id: str) -> RunInfo | None:
+        with self._reading:
+            return self._db.find(run_id)
+
+    async def read(self, runs: Sequence[str]) -> list[bytes]:
+        with self._reading:
+            return self._db.read(runs)
+
+    async def runs(
+        self, *, statuses: Sequence[str] = (), session: str | None = None, limit: int | None = None
+    ) -> list[RunInfo]:
+        with self._reading:
+            return self._db.runs(statuses, session, limit)
+
+    async def session(self, name: str, since: int) -> tuple[str | None, int, list[RunInfo]]:
+        with self._reading:
+            return self._db.session(name, since)
+
+    async def reserve(
+        self, key: str, run: str, step: str, replacing: tuple[str, str] | None
+    ) -> tuple[str, str]:
+        return await self._write(lambda db: db.reserve(key, (run, step), replacing))
+
+    async def segments(self, after: int, *, limit: int = 256) -> list[tuple[int, str, bytes]]:
+        with self._reading:
+            return self._db.segments(after, limit)
+
+    def tap(self, max_bytes: int) -> Tap:
+        return self._db.tap(max_bytes)
+
+    async def close(self) -> None:
+        try:
+            await self._write(lambda _: self._finalizer())
+        finally:
+            self._worker.shutdown(wait=False)
+
+
+_opening = threading.RLock()
+_stores: weakref.WeakSet[SqliteStore] = weakref.WeakSet()
+_suspended: list[SqliteStore] = []
+
+
+@functools.cache
+def _watch_forks() -> None:
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=functools.partial(_after_fork, child=False),
+        after_in_child=functools.partial(_after_fork, child=True),
+    )
+
+
+def _before_fork() -> None:
+    _opening.acquire()
+    for store in list(_stores):
+        store._writing.acquire()
+        store._reading.acquire()
+        _suspended.append(store)
+        store._db.suspend()
+
+
+def _after_fork(*, child: bool) -> None:
+    if child:
+        flush.forget_loops()
+    while _suspended:
+        store = _suspended.pop()
+        if not child:
+            store._db.resume()
+        elif store._finalizer.detach():
+            store._attach(store._db.forked())
+        store._reading.release()
+        store._writing.release()
+    _opening.release()
