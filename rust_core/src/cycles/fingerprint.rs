@@ -2,6 +2,8 @@
 //!
 //! They are unseeded, so a replay sees what the run saw. A collision can cost a warning, no more.
 
+use std::borrow::Cow;
+
 const MAX_DEPTH: usize = 128;
 
 pub fn mix(a: u64, b: u64) -> u64 {
@@ -18,29 +20,47 @@ pub fn of_text(text: &[u8]) -> u64 {
 
 /// Anything that is not JSON, or is nested too deeply, is hashed as text.
 pub fn of_json(json: &[u8]) -> u64 {
-    Scanner { rest: json, blank_ids: false }.whole().unwrap_or_else(|| of_text(json))
+    Scanner { rest: json, blank_ids: false, prose: false }.whole(json)
 }
 
-/// The same for any two values that differ only in ids: numbers, single words and e-mail addresses.
+/// The same for any two values that differ only in ids.
 pub fn without_ids(json: &[u8]) -> u64 {
-    Scanner { rest: json, blank_ids: true }
-        .whole()
-        .unwrap_or_else(|| if is_id(json) { 0 } else { of_text(json) })
+    Scanner { rest: json, blank_ids: true, prose: false }.whole(json)
 }
 
+/// Whether some value is a text of several words.
+pub fn holds_prose(json: &[u8]) -> bool {
+    let mut scanner = Scanner { rest: json, blank_ids: true, prose: false };
+    scanner.whole(json);
+    scanner.prose
+}
+
+/// A code with a digit in it, or an e-mail address. A phrase, a plain word or a file's name is not one.
 fn is_id(text: &[u8]) -> bool {
     let marks: &[u8] = if text.contains(&b'@') { b"-_@.+" } else { b"-_#:+" };
-    text.iter().all(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii() || marks.contains(byte))
+    text.iter().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(byte))
+        && text.iter().any(|byte| byte.is_ascii_digit() || *byte == b'@')
+}
+
+fn names_an_id(key: &[u8]) -> bool {
+    let key = key.strip_suffix(b"s").unwrap_or(key);
+    key == b"id" || [&b"_id"[..], b"Id", b"ID"].iter().any(|end| key.ends_with(end))
 }
 
 struct Scanner<'a> {
     rest: &'a [u8],
     blank_ids: bool,
+    prose: bool,
 }
 
-impl Scanner<'_> {
-    fn whole(mut self) -> Option<u64> {
-        self.value(0).filter(|_| self.rest.trim_ascii().is_empty())
+impl<'a> Scanner<'a> {
+    fn whole(&mut self, json: &[u8]) -> u64 {
+        self.value(0).filter(|_| self.rest.trim_ascii().is_empty()).unwrap_or_else(|| self.text(json))
+    }
+
+    fn text(&mut self, text: &[u8]) -> u64 {
+        self.prose |= self.blank_ids && text.contains(&b' ');
+        if self.blank_ids && is_id(text) { 0 } else { of_text(text) }
     }
 
     fn take(&mut self, mark: u8) -> bool {
@@ -53,7 +73,7 @@ impl Scanner<'_> {
         let close = match self.rest.first().filter(|_| depth < MAX_DEPTH)? {
             b'{' => b'}',
             b'[' => b']',
-            b'"' => return self.string(self.blank_ids),
+            b'"' => return self.string().map(|text| self.text(&text)),
             _ => return self.scalar(),
         };
         self.rest = &self.rest[1..];
@@ -62,8 +82,12 @@ impl Scanner<'_> {
             hash = if close == b']' {
                 mix(hash, self.value(depth + 1)?)
             } else {
-                let key = self.string(false).filter(|_| self.take(b':'))?;
-                hash.wrapping_add(mix(key, self.value(depth + 1)?))
+                let key = self.string().filter(|_| self.take(b':'))?;
+                let value = self.value(depth + 1)?;
+                hash.wrapping_add(mix(
+                    of_text(&key),
+                    if self.blank_ids && names_an_id(&key) { 0 } else { value },
+                ))
             };
             if !self.take(b',') && self.rest.first() != Some(&close) {
                 return None;
@@ -72,7 +96,7 @@ impl Scanner<'_> {
         Some(hash)
     }
 
-    fn string(&mut self, blank_ids: bool) -> Option<u64> {
+    fn string(&mut self) -> Option<Cow<'a, [u8]>> {
         let start = self.rest.trim_ascii_start();
         let (mut end, mut escaped) = (1, false);
         start.first().filter(|&&byte| byte == b'"')?;
@@ -86,8 +110,7 @@ impl Scanner<'_> {
         let quoted;
         (quoted, self.rest) = start.split_at(end + 1);
         let decoded = escaped.then(|| serde_json::from_slice::<String>(quoted).ok()).flatten();
-        let text = decoded.as_ref().map_or(&quoted[1..end], String::as_bytes);
-        Some(if blank_ids && is_id(text) { 0 } else { of_text(text) })
+        Some(decoded.map_or(quoted[1..end].into(), |text| text.into_bytes().into()))
     }
 
     /// Numbers are hashed by their digits: as floats, two long ids could be the same.

@@ -152,7 +152,7 @@ impl Detector {
         let seen = self
             .calls
             .entry(call)
-            .and_modify(|seen| noisy = seen.noise.observe(result) >= self.settings.noise);
+            .and_modify(|seen| noisy = seen.noise.observe(arguments, result) >= self.settings.noise);
         seen.or_default().last = self.history.len();
         self.names.entry(name).or_insert_with(|| tool.into());
         self.history.push((name, call));

@@ -1,6 +1,6 @@
 //! What the text of a result suggests: a failure, a missing item, or a change that is only noise.
 
-use super::fingerprint::mix;
+use super::fingerprint::{holds_prose, mix};
 
 /// A failure says so early. Further on, these words are likelier to be quoted data.
 const OPENING: usize = 120;
@@ -34,8 +34,9 @@ pub fn is_about_the_item(error: &[u8]) -> bool {
 
 /// Follows the results of one call while they differ only in a few numbers.
 ///
-/// A counter or a percentage keeps its direction, which is progress. A random id or a jittering
-/// reading turns round on two moves in three.
+/// A page number or a percentage keeps its direction, which is progress. A random id or a jittering
+/// reading keeps turning round. A serial number that goes up by one each time the same text is sent
+/// only counts the copies made.
 #[derive(Default)]
 pub struct Noise {
     words: u64,
@@ -49,6 +50,7 @@ struct Series {
     rising: bool,
     moves: usize,
     turns: usize,
+    steps_of_one: usize,
 }
 
 impl Noise {
@@ -57,7 +59,7 @@ impl Noise {
     const MAX_NUMBERS: usize = 4;
 
     /// Takes a result, and returns how many in a row have been alike with no number going anywhere.
-    pub fn observe(&mut self, result: &[u8]) -> usize {
+    pub fn observe(&mut self, arguments: &[u8], result: &[u8]) -> usize {
         let Some((words, numbers)) = Self::split(result) else {
             *self = Self::default();
             return 0;
@@ -68,11 +70,17 @@ impl Noise {
         }
         self.results += 1;
         for (series, number) in self.numbers.iter_mut().zip(numbers).filter(|(series, n)| series.last != *n) {
+            series.steps_of_one += usize::from(number == series.last + 1.0);
             let rising = number > series.last;
             series.turns += usize::from(series.moves > 0 && rising != series.rising);
             (series.last, series.rising, series.moves) = (number, rising, series.moves + 1);
         }
-        if self.numbers.iter().all(|series| series.turns * 3 >= series.moves) { self.results } else { 0 }
+        // Random numbers turn on two moves in three. One in five leaves room for their lucky runs.
+        let aimless = |series: &Series| {
+            series.turns * 5 >= series.moves
+                || (series.steps_of_one + 1 == self.results && holds_prose(arguments))
+        };
+        if self.numbers.iter().all(aimless) { self.results } else { 0 }
     }
 
     fn split(result: &[u8]) -> Option<(u64, Vec<f64>)> {

@@ -59,7 +59,7 @@ pub struct LoopDetector(Detector);
 #[pymethods]
 impl LoopDetector {
     #[new]
-    #[pyo3(signature = (*, polling=None, allow=None, stale=4, drift=6, noise=12))]
+    #[pyo3(signature = (*, polling=None, allow=None, stale=4, drift=6, noise=10))]
     fn new(
         polling: Option<&Bound<'_, PyAny>>,
         allow: Option<&Bound<'_, PyAny>>,
