@@ -161,6 +161,9 @@ class _Reader:
             plain = float(value) if type(value) is Decimal else value
             if not any(plain == one and (type(plain) is bool) == (type(one) is bool) for one in allowed):
                 self._refuse(path, f"expected one of {_show(allowed)}")
+        if schema.get("format") in ("date", "date-time") and re.fullmatch(r"[+-]?[\d.]+", str(value)):
+            # Pydantic would take "20260301" for a count of seconds.
+            self._refuse(path, f"expected a {schema['format']} that begins YYYY-MM-DD")
         for key in () if self.typed else sorted(schema.keys() & _BOUNDS.keys()):
             types, holds = _BOUNDS[key]
             limit = Decimal(repr(schema[key])) if type(schema[key]) is float else schema[key]

@@ -43,8 +43,9 @@ def spell(value: Any, sent: Any) -> str:
     if fields is None and dataclasses.is_dataclass(value):
         fields = {field.name: field for field in dataclasses.fields(value) if field.init}
     if fields is not None:
-        extra = getattr(value, "__pydantic_extra__", None) or {}
-        return spell_fields({name: getattr(value, name) for name in fields} | extra, fields, sent)
+        declared = spell_fields({name: getattr(value, name) for name in fields}, fields, sent)
+        extra = spell(getattr(value, "__pydantic_extra__", None) or {}, sent)
+        return f"{{{','.join(filter(None, (declared[1:-1], extra[1:-1])))}}}"
 
     from pydantic_core import PydanticSerializationError, to_json
 

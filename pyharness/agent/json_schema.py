@@ -13,6 +13,8 @@ from pyharness.errors import UsageError
 Schema = dict[str, Any]
 
 _MAX_INLINED = 200  # models that share models multiply when inlined; past this they stay references
+_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
+_KINDS = {"properties": dict, "required": list, "enum": list, "anyOf": list, "oneOf": list, "allOf": list}
 _DROPPED = {"title", "$defs", "definitions", "$schema", "$id", "discriminator", "pattern", "writeOnly"}
 _NESTED = {"items", "prefixItems", "additionalProperties", "propertyNames", "contains"}
 _NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
@@ -59,6 +61,7 @@ def simplify(root: Schema) -> Schema:
         if not isinstance(node, dict):
             return node
         node = dict(node)
+        _check(node)
         if reference := node.pop("$ref", None):
             if reference not in inside and inlined < _MAX_INLINED:
                 inlined += 1
@@ -76,7 +79,7 @@ def simplify(root: Schema) -> Schema:
             del node["format"]
         if limits := _limits(node):
             node["description"] = f"{node.get('description', '')} ({limits})".lstrip()
-        if isinstance(node.get("properties"), dict):
+        if "properties" in node:
             node["properties"] = {name: visit(part, inside) for name, part in node["properties"].items()}
         return {k: visit(v, inside) if k in _NESTED else v for k, v in node.items() if k not in _DROPPED}
 
@@ -85,6 +88,20 @@ def simplify(root: Schema) -> Schema:
         definition = visit(resolve(root, reference), (*kept,))
         schema.setdefault("$defs", {})[_name(reference)] = definition
     return schema
+
+
+def _check(node: Schema) -> None:
+    """Catch the usual slips of a schema written by hand, which would otherwise fail every call."""
+    types = node.get("type", [])
+    for name in types if isinstance(types, list) else [types]:
+        if name not in _TYPES:
+            raise UsageError(f"the schema has the type {name!r}: use one of {', '.join(_TYPES)}")
+    for key, kind in _KINDS.items():
+        if not isinstance(node.get(key, kind()), kind):
+            raise UsageError(f"the schema's {key!r} must be a {kind.__name__}, not {node[key]!r}")
+    for name, part in node.get("properties", {}).items():
+        if not isinstance(part, dict | bool):
+            raise UsageError(f'the property {name!r} needs a schema, such as {{"type": "string"}}')
 
 
 def _name(reference: str) -> str:

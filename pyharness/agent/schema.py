@@ -90,12 +90,12 @@ class Parameters:
         """
         try:
             schema = {"type": "object"} | json.loads(json.dumps(schema, allow_nan=False))
-            self = cls(schema, None, {})
-            self._fields = dict.fromkeys(self.schema["properties"].keys())
-        except (AttributeError, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             raise UsageError(f"a tool's schema must be a JSON schema, as a dict: {error}") from error
         if schema["type"] != "object":
             raise UsageError('a tool\'s schema must have "type": "object", with a property for each argument')
+        self = cls(schema, None, {})
+        self._fields = dict.fromkeys(self.schema["properties"])
         return self
 
     def bind(self, arguments: str | bytes) -> tuple[tuple[Any, ...], dict[str, Any], bytes]:

@@ -23,7 +23,7 @@ class Signature:
         target, bound = _unwrap(function)
         self.name: str = getattr(target, "__qualname__", repr(target))
         try:
-            declared = inspect.signature(function).parameters
+            declared = _signature(function).parameters
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self.name} has no signature to read: wrap it in a function") from error
         named = [p for p in declared.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -36,11 +36,11 @@ class Signature:
             raise UsageError(f"{self.name} gets its context by name: move `{skip}` after the `/`")
         self.namespace = _namespace(target)
         self.parameters = [self._resolve(p) for p in named if p.name != skip and p.name not in bound]
-        self.description, self.described = _read_docstring(
-            inspect.getdoc(function if "__doc__" in getattr(function, "__dict__", ()) else target)
-            or (inspect.getdoc(target.__self__) if getattr(target, "__name__", "") == "__call__" else "")
-            or ""
-        )
+        if "__doc__" in getattr(function, "__dict__", ()):
+            target = function
+        elif inspect.ismethod(target) and target.__name__ == "__call__" and not target.__doc__:
+            target = target.__self__
+        self.description, self.described = _read_docstring(inspect.getdoc(target) or "")
 
     def _resolve(self, parameter: inspect.Parameter) -> inspect.Parameter:
         # One at a time, as the return type and the hidden parameters need not exist at run time.
@@ -55,6 +55,15 @@ class Signature:
                 "define or import it at the top of the module, outside `if TYPE_CHECKING`"
             ) from error
         return parameter.replace(annotation=hints["it"])
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # annotations are lazy, and may name what is not imported
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:  # noqa: RET505
+        return inspect.signature(function)
 
 
 def _unwrap(function: Any) -> tuple[Any, set[str]]:
@@ -97,6 +106,10 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     described = {name: words for name, words in re.findall(_SPHINX, text) if name}
     prose, *sections = re.split(_HEADING, re.sub(_SPHINX, "", text))
     for heading, body in zip(sections[::2], sections[1::2], strict=True):
+        # A note or a warning after a section is still for the model to read.
+        after = r"(?m)^(?=\S)" if re.match(r"\n+ ", body) else r"(?m)^(?=\w+\n---)"
+        body, *notes = re.split(after, body, maxsplit=1)
+        prose = "\n\n".join([prose.strip(), *notes])
         if not heading:
             continue
         numpy = re.search(rf"(?m)^{heading}[ \t]*\n---", text)
