@@ -29,6 +29,10 @@ class Address:
     headers: Mapping[str, str]
     secrets: tuple[str, ...]
 
+    @functools.cached_property
+    def chat_head(self) -> bytes:
+        return self.head("POST", "/chat/completions")
+
     def head(self, method: str, route: str) -> bytes:
         """A request's head, up to but without its last, blank line."""
         lines = [f"{method} {urlsplit(self.url).path}{route}{self.query} HTTP/1.1"]

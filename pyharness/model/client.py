@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable
 
 from pyharness._core import Reader, Reply, chat_request
 from pyharness.errors import MalformedStream, ModelError, UnknownModel
@@ -28,7 +28,7 @@ class Client:
     async def complete(
         self,
         endpoint: Endpoint,
-        messages: Sequence[bytes],
+        messages: list[bytes],
         *,
         tools: bytes = b"",
         response_format: bytes = b"",
@@ -42,37 +42,36 @@ class Client:
             fields += (endpoint._tool_fields, tools)
         if response_format:
             fields.append(_SCHEMA_FIELDS[endpoint.schema_format] % response_format)
-            if think_tags == "open":  # a schema may force JSON from the first token
-                think_tags = "paired"
+            if think_tags != "off":  # a schema may force JSON from the first token, with no tag before it
+                think_tags = "json"
         limit = endpoint.max_tokens
         if max_tokens is not None:
             limit = max(1, min(max_tokens, limit or 2**31 - 1))
         if limit:
             fields.append(b',"max_tokens":%d' % limit)
-        request = chat_request(endpoint._head, messages, fields)
-        reader = Reader(len(request) - len(endpoint._head), limit, think_tags, endpoint.new_call_ids)
-        await self._exchange(endpoint, "/chat/completions", request, reader, listener)
+        head = endpoint._address.chat_head if endpoint.transport is None else b""
+        request = chat_request(head, messages, fields)
+        reader = Reader(len(request) - len(head), limit, think_tags, endpoint.new_call_ids)
+        try:
+            await self._exchange(endpoint, "/chat/completions", request, reader, listener)
+        except Unreachable as error:
+            raise failures.unreachable(endpoint, error.__cause__) from None
 
         reply, failure = reader.take_reply(), reader.failure
-        if reply and not failure and reader.is_ollama:
-            failure = _silent_overflow(messages, reply)
+        if reply and reader.is_ollama:
+            failure = _silent_overflow(messages, reply) or failure
         if reply and not failure:
             return reply
-        error = failures.failed(endpoint, reader, *failure or ("empty", ""))
-        error.reply = reply
-        if isinstance(error, UnknownModel):
-            names = []
-            with contextlib.suppress(ModelError, TimeoutError):
-                async with asyncio.timeout(_LISTING_SECONDS):
-                    names = await self.models(endpoint)
-            error.args = (failures.unknown_model(endpoint, names),)
-        raise error
+        raise await self._explain(endpoint, reader, reply, *failure or ("empty", ""))
 
     async def models(self, endpoint: Endpoint) -> list[str]:
         """The names that the server lists."""
         request = b"" if endpoint.transport else endpoint._address.head("GET", "/models") + b"\r\n"
         reader = Reader()
-        await self._exchange(endpoint, "/models", request, reader, None)
+        try:
+            await self._exchange(endpoint, "/models", request, reader, None)
+        except Unreachable as error:
+            raise failures.unreachable(endpoint, error.__cause__) from None
         if reader.status != 200 and reader.failure:
             raise failures.failed(endpoint, reader, *reader.failure)
         try:
@@ -92,27 +91,34 @@ class Client:
         while self._pools:
             await self._pools.popitem()[1].aclose()
 
+    async def _explain(
+        self, endpoint: Endpoint, reader: Reader, reply: Reply | None, kind: str, detail: str
+    ) -> ModelError:
+        error = failures.failed(endpoint, reader, kind, detail)
+        error.reply = reply
+        if isinstance(error, UnknownModel):
+            names = []
+            with contextlib.suppress(ModelError, TimeoutError):
+                async with asyncio.timeout(_LISTING_SECONDS):
+                    names = await self.models(endpoint)
+            error.args = (failures.unknown_model(endpoint, names),)
+        return error
+
     def _pool(self, endpoint: Endpoint) -> Pool:
         origin = endpoint._address.origin
         return self._pools.get(origin) or self._pools.setdefault(origin, Pool(origin, self._pools))
 
-    async def _exchange(
+    def _exchange(
         self, endpoint: Endpoint, route: str, request: bytes, reader: Reader, listener: Listener | None
-    ) -> None:
-        try:
-            if endpoint.transport is None:
-                await self._pool(endpoint).exchange(request, reader, listener)
-            else:
-                from pyharness.model.httpx_transport import exchange
+    ) -> Awaitable[None]:
+        if endpoint.transport is None:
+            return self._pool(endpoint).exchange(request, reader, listener)
+        from pyharness.model.httpx_transport import exchange
 
-                await exchange(
-                    endpoint.transport, endpoint._address, route, request or None, reader, listener
-                )
-        except Unreachable as error:
-            raise failures.unreachable(endpoint, error.__cause__) from None
+        return exchange(endpoint.transport, endpoint._address, route, request or None, reader, listener)
 
 
-def _silent_overflow(messages: Sequence[bytes], reply: Reply) -> tuple[str, str] | None:
+def _silent_overflow(messages: list[bytes], reply: Reply) -> tuple[str, str] | None:
     """Ollama cuts a prompt that does not fit, and answers what is left. A word is at least one token."""
     if sum(message.count(b" ") for message in messages) <= reply.input_tokens:
         return None

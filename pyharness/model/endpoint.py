@@ -41,7 +41,6 @@ class Endpoint:
     new_call_ids: bool = field(repr=False)
     schema_format: str = field(repr=False)
     _address: Address = field(repr=False)
-    _head: bytes = field(repr=False)
     _fields: bytes = field(repr=False)
     _tool_fields: bytes = field(repr=False)
 
@@ -100,7 +99,6 @@ class Endpoint:
             "new_call_ids": bool(new_call_ids),
             "schema_format": schema_format,
             "_address": address,
-            "_head": address.head("POST", "/chat/completions") if transport is None else b"",
             "_fields": encode_fields(standard | options),
             "_tool_fields": encode_fields(tool_options) + b',"tools":',
         }

@@ -1,10 +1,15 @@
 """Feeds the parser from a caller's own httpx transport. Imported only when an endpoint has one."""
 
+import asyncio
+import contextlib
+
 import httpx
 
 from pyharness._core import Reader
 from pyharness.model.address import Address
 from pyharness.model.transport import CONNECT_SECONDS, Listener, Unreachable
+
+_DRAIN_SECONDS = 0.05
 
 
 async def exchange(
@@ -33,10 +38,15 @@ async def exchange(
         raise Unreachable from error
     try:
         reader.skip_framing(response.status_code, response.headers.get("retry-after"))
-        async for data in response.aiter_bytes():
+        body_pieces = response.aiter_bytes()
+        async for data in body_pieces:
             if reader.feed(data, listener):
-                return
+                break
         reader.close(True, listener)
+        if not reader.failure:  # the transport keeps a connection only if the body was read to its end
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    await anext(body_pieces, None)
     except httpx.RequestError:
         reader.close(False, listener)
     finally:

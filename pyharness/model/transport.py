@@ -6,6 +6,7 @@ the request after a cancelled one, or after a server that closes every time, pay
 
 import asyncio
 import contextlib
+from contextvars import Context
 from time import monotonic
 from typing import Protocol, cast
 
@@ -17,6 +18,8 @@ CONNECT_SECONDS = 10
 IDLE_SECONDS = 3.0  # with SWEEP_SECONDS, below the 5 s after which most servers drop a connection
 SWEEP_SECONDS = 1.0
 WARM_SECONDS = 60.0  # how long after its last use a pool goes on renewing its spare
+
+_CLOSED = "the harness was closed during a model call: await its runs before closing it"
 
 
 class Listener(Protocol):
@@ -106,7 +109,8 @@ class Pool:
         self._spare: asyncio.Task[None] | None = None
         self._used = monotonic()
         self._closed = False
-        self._sweeper = self._loop.call_later(SWEEP_SECONDS, self._sweep)
+        # An empty context, here and for the spare, so that neither keeps one caller's variables alive.
+        self._sweeper = self._loop.call_later(SWEEP_SECONDS, self._sweep, context=Context())
 
     async def exchange(self, request: bytes, reader: Reader, listener: Listener | None) -> None:
         """Returns when `reader` knows the outcome."""
@@ -114,9 +118,9 @@ class Pool:
         for may_reuse in (True, True, False):
             reused = self._take() if may_reuse else None
             connection = reused or await self._connect()
-            connection.reader, connection.listener = reader, listener
-            if not connection.transport.is_closing():
-                waiter = connection.waiter = self._loop.create_future()
+            if reused or not connection.transport.is_closing():
+                waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+                connection.reader, connection.listener, connection.waiter = reader, listener, waiter
                 try:
                     connection.transport.write(request)
                     if not self.idle:
@@ -126,7 +130,8 @@ class Pool:
                     if connection.waiter is waiter:
                         connection.transport.abort()  # which is what stops the server generating
                     raise
-            self._check_open()
+            if self._closed:
+                raise ModelError(_CLOSED)
             if reader.received:
                 return
             if not reused:
@@ -147,10 +152,6 @@ class Pool:
             self._spare.cancel()
             await asyncio.wait([self._spare])
         await asyncio.sleep(0)  # the loop closes aborted sockets on its next turn
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ModelError("the harness was closed during a model call: await its runs before closing it")
 
     def _take(self) -> Connection | None:
         now = self._used = monotonic()
@@ -176,7 +177,7 @@ class Pool:
             self._connecting -= 1
         if self._closed:
             connection.transport.abort()
-        self._check_open()
+            raise ModelError(_CLOSED)
         return connection
 
     def _open_spare(self) -> None:
@@ -187,7 +188,7 @@ class Pool:
                     self.idle[connection] = monotonic()
 
         if self._spare is None or self._spare.done():
-            self._spare = self._loop.create_task(connect(), name="pyharness spare connection")
+            self._spare = self._loop.create_task(connect(), name="pyharness spare", context=Context())
 
     def _sweep(self) -> None:
         now = monotonic()

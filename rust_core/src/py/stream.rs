@@ -6,7 +6,7 @@ use std::io::Write;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PySequence, PyString, PyTuple};
 
 use crate::stream::history::{Fault, History};
 use crate::stream::messages::{self, Call};
@@ -110,6 +110,7 @@ impl Reader {
     fn new(request_size: usize, max_tokens: Option<u32>, think_tags: &str, new_call_ids: bool) -> Self {
         let tags = match think_tags {
             "open" => Tags::Open,
+            "json" => Tags::BeforeJson,
             "off" => Tags::Off,
             _ => Tags::Paired,
         };
@@ -185,13 +186,16 @@ impl Reader {
 fn chat_request<'py>(
     py: Python<'py>,
     head: &[u8],
-    messages: Vec<Bound<PyBytes>>,
-    fields: Vec<Bound<PyBytes>>,
+    messages: &Bound<PyList>,
+    fields: &Bound<PyList>,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    fn slices<'a>(list: &'a [Bound<PyBytes>]) -> Vec<&'a [u8]> {
-        list.iter().map(|bytes| bytes.as_bytes()).collect()
+    let mut owners = Vec::with_capacity(messages.len() + fields.len());
+    for item in messages.iter().chain(fields) {
+        owners.push(item.cast_into::<PyBytes>()?);
     }
-    let body = messages::body(&slices(&messages), &slices(&fields));
+    let slices: Vec<&[u8]> = owners.iter().map(|bytes| bytes.as_bytes()).collect();
+    let (messages, fields) = slices.split_at(messages.len());
+    let body = messages::body(messages, fields);
     let size: usize = body.iter().map(|piece| piece.len()).sum();
     let length = if head.is_empty() { String::new() } else { format!("Content-Length: {size}\r\n\r\n") };
     PyBytes::new_with(py, head.len() + length.len() + size, |mut out| {
@@ -211,6 +215,9 @@ fn tool_message(call_id: &str, content: &Bound<PyString>) -> Vec<u8> {
 
 #[pyfunction]
 fn encode_history<'py>(messages: &Object<'py>) -> PyResult<Bound<'py, PyList>> {
+    if messages.cast::<PySequence>().is_err() || messages.is_instance_of::<PyString>() {
+        return Err(UsageError::new_err("history must be a list of messages, each a dict with a role"));
+    }
     let usage = |(at, what): Fault| UsageError::new_err(format!("history[{at}]: {what}"));
     let mut history = History::default();
     for (at, message) in messages.try_iter()?.enumerate() {

@@ -1,6 +1,8 @@
 //! HTTP/1.1 response framing: the head, then a body delimited by a length, by chunks or by the close.
 
-use super::{Failure, MAX_HEAD};
+use std::mem::MaybeUninit;
+
+use super::{Failure, MAX_HEAD, MAX_HEADERS};
 
 #[derive(Default)]
 pub struct Head {
@@ -71,24 +73,38 @@ impl Framing {
         Ok(None)
     }
 
+    /// Takes a head, or a line of chunk framing. It is copied only if it spans reads.
     fn take_line(&mut self, input: &mut &[u8]) -> Result<(), Failure> {
+        let first = self.partial.is_empty();
+        if first
+            && self.state == State::Head
+            && let Some(size) = self.read_head(&input[..input.len().min(MAX_HEAD)])?
+        {
+            *input = &input[size..];
+            return Ok(());
+        }
         let end = input.iter().position(|&byte| byte == b'\n').map_or(input.len(), |at| at + 1);
         let piece;
         (piece, *input) = input.split_at(end);
-        let first = self.partial.is_empty();
-        self.partial.extend_from_slice(piece);
-        let line = &self.partial[..];
-        if line.len() > MAX_HEAD {
+        if self.partial.len() + piece.len() > MAX_HEAD {
             return Err(Failure::too_large("an HTTP header", MAX_HEAD));
         }
-        if self.state == State::Head {
-            // The first bytes are looked at early, because another protocol may never send a blank line.
-            let whole = line.ends_with(b"\n\r\n") || line.ends_with(b"\n\n");
-            return if first || whole { self.read_head() } else { Ok(()) };
+        if first && self.state != State::Head && piece.ends_with(b"\n") {
+            return self.read_chunk_line(piece);
         }
-        if !line.ends_with(b"\n") {
-            return Ok(());
+        let mut held = std::mem::take(&mut self.partial);
+        held.extend_from_slice(piece);
+        match self.state {
+            State::Head if held.ends_with(b"\n\r\n") || held.ends_with(b"\n\n") => {
+                self.read_head(&held)?;
+            }
+            state if state != State::Head && held.ends_with(b"\n") => self.read_chunk_line(&held)?,
+            _ => self.partial = held,
         }
+        Ok(())
+    }
+
+    fn read_chunk_line(&mut self, line: &[u8]) -> Result<(), Failure> {
         let blank = line.trim_ascii().is_empty();
         self.state = match self.state {
             State::Trailers if blank => State::Ended,
@@ -100,18 +116,19 @@ impl Framing {
                 _ => return Err(Failure::unexpected("bad chunk framing", line)),
             },
         };
-        self.partial.clear();
         Ok(())
     }
 
-    fn read_head(&mut self) -> Result<(), Failure> {
-        let mut headers = [httparse::EMPTY_HEADER; 100];
-        let mut response = httparse::Response::new(&mut headers);
-        match response.parse(&self.partial) {
-            Ok(httparse::Status::Complete(_)) => {}
-            Ok(httparse::Status::Partial) => return Ok(()),
-            Err(error) => return Err(Failure::unexpected(&format!("not HTTP ({error})"), &self.partial)),
-        }
+    /// The size of the head, if `bytes` holds all of it.
+    fn read_head(&mut self, bytes: &[u8]) -> Result<Option<usize>, Failure> {
+        let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
+        let mut response = httparse::Response::new(&mut []);
+        let parser = httparse::ParserConfig::default();
+        let size = match parser.parse_response_with_uninit_headers(&mut response, bytes, &mut headers) {
+            Ok(httparse::Status::Complete(size)) => size,
+            Ok(httparse::Status::Partial) => return Ok(None),
+            Err(error) => return Err(Failure::unexpected(&format!("not HTTP ({error})"), bytes)),
+        };
         let status = response.code.unwrap_or_default();
         let mut head = Head { status, retry_after: None, keep_alive: response.version == Some(1) };
         let (mut chunked, mut length) = (false, None);
@@ -137,15 +154,14 @@ impl Framing {
                 length = stated;
             }
         }
-        self.partial.clear();
         self.state = match (status, chunked, length) {
-            (100..200, ..) => return Ok(()), // an interim response: the real one follows
+            (100..200, ..) => return Ok(Some(size)), // an interim response: the real one follows
             (204 | 304, ..) | (_, false, Some(0)) => State::Ended,
             (_, true, _) => State::ChunkSize,
             (_, false, Some(length)) => State::Sized(length),
             (_, false, None) => State::UntilClose,
         };
         self.head = head;
-        Ok(())
+        Ok(Some(size))
     }
 }

@@ -13,6 +13,7 @@ mod sse;
 pub mod think;
 
 const MAX_HEAD: usize = 64 << 10;
+const MAX_HEADERS: usize = 100;
 const MAX_EVENT: usize = 4 << 20;
 const MAX_DEPTH: usize = 128;
 const MAX_CALLS: usize = 256;

@@ -11,6 +11,8 @@ pub enum Tags {
     Paired,
     /// The template put the opening tag in the prompt, so the reply begins as reasoning.
     Open,
+    /// As `Paired` until a JSON object begins: a tag inside one is part of its data.
+    BeforeJson,
     /// Tags are ordinary text.
     Off,
 }
@@ -63,7 +65,9 @@ impl Splitter {
         while let Some(at) = rest.find('<') {
             self.put(&rest[..at]);
             rest = &rest[at..];
-            if let Some(tag) = [OPEN, CLOSE].into_iter().find(|tag| rest.starts_with(tag)) {
+            if self.tags == Tags::Off {
+                break;
+            } else if let Some(tag) = [OPEN, CLOSE].into_iter().find(|tag| rest.starts_with(tag)) {
                 self.tag(tag == OPEN);
                 rest = &rest[tag.len()..];
             } else if OPEN.starts_with(rest) || CLOSE.starts_with(rest) {
@@ -98,6 +102,9 @@ impl Splitter {
         } else if piece.trim_start().is_empty() {
             self.blank.push_str(piece);
         } else {
+            if self.tags == Tags::BeforeJson && piece.trim_start().starts_with('{') {
+                self.tags = Tags::Off;
+            }
             let first = std::mem::take(&mut self.blank) + piece;
             self.text.all.push_str(if self.reasoned { first.trim_start() } else { &first });
         }
