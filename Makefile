@@ -1,18 +1,29 @@
+# Each target does its own set-up: a fresh machine needs only Python, Rust and make.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TOOLS := .venv-bundle
 
-.PHONY: bench bench-peers build demo lint test
+.PHONY: bench bench-peers build bundle demo lint pytest sdist test vendor
+
+# $(call environment,FOLDER,GROUP) makes a virtual environment with one of pyproject.toml's groups.
+define environment
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or newer.")'
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(1)/bin/python -m pip install --quiet --group $(2)
+	@touch $@
+endef
 
 $(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --group dev
-	touch $@
+	$(call environment,$(VENV),dev)
+
+$(TOOLS)/.ready: pyproject.toml
+	$(call environment,$(TOOLS),bundle)
 
 $(VENV)/.built: $(VENV)/.ready Cargo.toml Cargo.lock $(shell find rust_core -name '*.rs' -o -name '*.sql')
-	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --quiet
-	touch $@
+	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --quiet >/dev/null
+	@touch $@
 
 build: $(VENV)/.built
 
@@ -30,8 +41,21 @@ test: lint
 	cargo test --quiet
 	$(BIN)/pytest -q
 
+# For another Python: make pytest PYTHON=python3.13 VENV=.venv-3.13
+pytest: build
+	$(BIN)/pytest -q $(ARGS)
+
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-peers: build
 	$(BIN)/python -m benchmarks --contenders all $(ARGS)
+
+vendor: $(TOOLS)/.ready
+	$(TOOLS)/bin/python -m tools.wheels
+
+bundle: $(TOOLS)/.ready
+	$(TOOLS)/bin/python -m tools.bundle $(ARGS)
+
+sdist: $(TOOLS)/.ready
+	$(TOOLS)/bin/maturin sdist --out dist

@@ -1,0 +1,1 @@
+"""Packaging: the vendored wheels and the offline bundle. Nothing here is installed with pyharness."""
