@@ -59,3 +59,10 @@ bundle: $(TOOLS)/.ready
 
 sdist: $(TOOLS)/.ready
 	$(TOOLS)/bin/maturin sdist --out dist
+
+LIVE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pyharness/live
+
+.PHONY: test-live
+test-live: build
+	PYTHON=$(abspath $(BIN)/python) tests/live/setup.sh "$(LIVE)"
+	PYHARNESS_LIVE="$(LIVE)" $(BIN)/pytest -q -rs tests/live
