@@ -115,25 +115,32 @@ def _check_header(name: str, value: str) -> None:
         raise UsageError(f"{what} must be a str of printable ASCII, with no line break")
 
 
-@functools.cache
-def _system_tls() -> ssl.SSLContext:
-    """Shared, because loading the system's certificates takes tens of milliseconds."""
-    return ssl.create_default_context()
-
-
 def _tls(ca: File | None, client_cert: ClientCert | None) -> ssl.SSLContext:
-    if not ca and not client_cert:
-        return _system_tls()
+    given = client_cert if isinstance(client_cert, tuple) else (client_cert,)
+    cert, key, password = (*given, None, None)[:3]
+    ca, cert, key = (os.fspath(file) if file else None for file in (ca, cert, key))
     try:
-        context = ssl.create_default_context(cafile=os.fspath(ca) if ca else None)
+        changed = tuple(os.stat(file).st_ctime_ns for file in (ca, cert, key) if file)
     except OSError as error:
-        raise UsageError(f"cannot load ca={ca!r}, which should be a PEM file: {error}") from None
-    if client_cert:
-        given = client_cert if isinstance(client_cert, tuple) else (client_cert,)
-        key = given[1] if len(given) > 1 else None
-        try:  # With no password at all, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(given[0], key, given[2] if len(given) > 2 else "")
-        except OSError as error:
-            remedy = "give a PEM file with its key, (certificate, key) or (certificate, key, password)"
-            raise UsageError(f"cannot load the client certificate {given[0]} ({error}): {remedy}") from None
+        raise UsageError(
+            f"cannot read {error.filename}, given in ca= or client_cert=: {error.strerror}"
+        ) from None
+    return _load_tls(ca, cert, key, password, changed)
+
+
+@functools.lru_cache(maxsize=32)
+def _load_tls(
+    ca: str | None, cert: str | None, key: str | None, password: str | None, changed: tuple[int, ...]
+) -> ssl.SSLContext:
+    """Cached until a file changes: loading is slow, and endpoints with one context share connections."""
+    try:
+        context = ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise UsageError(f"cannot load ca={ca}, which should be a PEM file: {error}") from None
+    try:
+        if cert:  # With no password at all, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(cert, key, password or "")
+    except OSError as error:
+        remedy = "give a PEM file with its key, (certificate, key) or (certificate, key, password)"
+        raise UsageError(f"cannot load the client certificate {cert} ({error}): {remedy}") from None
     return context

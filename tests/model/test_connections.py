@@ -97,16 +97,39 @@ async def test_cancelling_closes_the_socket(ask):
         assert task.cancelled()
 
 
-async def test_nothing_is_heard_after_a_cancel(client):
+@pytest.mark.parametrize("turns", range(4))
+async def test_nothing_is_heard_after_a_cancel(client, turns):
     heard, more = Heard(), asyncio.Event()
     async with RawServer([BEGUN, more, chunk(delta(content="B"))]) as server:
         task = asyncio.create_task(client.complete(Endpoint(server.url, "m"), HI, listener=heard))
         await heard.began.wait()
         more.set()
-        await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
         task.cancel()
+        before = list(heard.events)
         await server.until(lambda: server.closed == 1)
-    assert heard.all("text") == "A"
+    assert heard.events == before
+
+
+async def test_a_cancel_that_comes_with_the_last_byte_spares_the_next_user_of_the_connection(client):
+    class Interrupter(Heard):
+        def text(self, text):
+            calls.append(asyncio.create_task(client.complete(endpoint, HI)))
+            calls[0].cancel()
+
+    async with RawServer(answer("A"), answer("B"), answer("sent twice")) as server:
+        endpoint = Endpoint(server.url, "m")
+        calls = [asyncio.create_task(client.complete(endpoint, HI, listener=Interrupter()))]
+        await asyncio.wait(calls[:1])
+        assert (await calls[1]).text == "B"
+
+
+async def test_a_connection_that_the_server_said_it_will_close_is_not_reused(client):
+    async with RawServer(*[answer("A").replace(b"OK\r\n", b"OK\r\nConnection: close\r\n")] * 3) as server:
+        for _ in range(3):
+            await client.complete(Endpoint(server.url, "m"), HI)
+        assert len(set(connections_used(server))) == 3
 
 
 @pytest.mark.parametrize("turns", range(12))
@@ -279,3 +302,19 @@ async def test_a_missing_client_certificate_is_named(client, certificates):
         finally:
             refused.set()
             await server
+
+
+async def test_endpoints_that_differ_only_in_their_key_share_connections(client, certificates):
+    async with RawServer(*[answer("A")] * 10, tls=server_tls(certificates)) as server:
+        for n in range(10):
+            await client.complete(
+                Endpoint(server.url, "m", ca=certificates / "ca.pem", api_key=f"key-{n}"), HI
+            )
+        assert len(set(connections_used(server))) <= 2
+        assert all(f"key-{n}" in head for n, (_, head, _) in enumerate(server.requests))
+
+
+def test_a_file_that_is_not_a_certificate_is_refused_at_once(certificates):
+    for option, file in (("ca", "client.key"), ("client_cert", "client.crt")):
+        with pytest.raises(errors.UsageError, match=f"cannot load.*{file}"):
+            Endpoint("https://127.0.0.1/v1", "m", **{option: certificates / file})
