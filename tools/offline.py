@@ -148,7 +148,7 @@ def main() -> None:
         check_files()
         check_platform()
         if options.verb == "install":
-            install(options.venv.absolute(), options.wheel)
+            install(options.venv.resolve(), options.wheel)
         else:
             rebuild(zig=options.zig)
     except OSError as error:
