@@ -1,6 +1,6 @@
 """The embedded store. Rust owns the database; this decides which thread calls it, and carries it over a fork.
 
-Every call into SQLite holds `_reading` or `_writing`. A fork takes both, so it never splits one.
+Every call into SQLite holds one of the store's locks. A fork takes them all, so it never splits one.
 """
 
 import asyncio
@@ -10,10 +10,11 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import TypeVar
 
 from pyharness._core import Journal, RunInfo, Sqlite, Tap
-from pyharness.journal import flush
+from pyharness.journal import erasure, flush
 from pyharness.journal.keys import Key, signer_for
 
 T = TypeVar("T")
@@ -24,13 +25,15 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str], *, key: Key | None = None, create: bool = True) -> None:
         memory = os.fspath(path) == ":memory:"
-        self.signer = None if key is None else signer_for(key)
+        signer = None if key is None else signer_for(key)
         self._inline = memory and key is None  # nothing to wait for, so no thread is worth its hop
         self._reading = threading.RLock()
         self._writing = self._reading if memory else threading.RLock()  # memory has one connection
+        self._dumping = self._reading if memory else threading.RLock()
+        self._locks = (self._dumping, self._writing, self._reading)
         with _opening:
             _watch_forks()
-            self._attach(Sqlite(None if memory else path, create, self.signer))
+            self._attach(Sqlite(None if memory else path, create, signer))
             _stores.add(self)
 
     def _attach(self, db: Sqlite) -> None:
@@ -39,10 +42,10 @@ class SqliteStore:
         self._worker = ThreadPoolExecutor(1, "pyharness-store")
         self._finalizer = weakref.finalize(self, db.close)
 
-    async def _write(self, work: Callable[[Sqlite], T]) -> T:
+    async def _write(self, work: Callable[..., T], *arguments: object) -> T:
         def locked() -> T:
             with self._writing:
-                return work(self._db)
+                return work(self._db, *arguments)
 
         if self._inline or not self._finalizer.alive:
             return locked()
@@ -52,7 +55,7 @@ class SqliteStore:
         return self._db.begin(alias, session)
 
     async def claim(self, run: str, *, foreground: bool = False, steal: bool = False) -> Journal:
-        return await self._write(lambda db: db.claim(run, foreground, steal))
+        return await self._write(Sqlite.claim, run, foreground, steal)
 
     async def flush(self, journal: Journal, *, release: bool = False) -> None:
         if not self._inline:
@@ -83,7 +86,7 @@ class SqliteStore:
     async def reserve(
         self, key: str, run: str, step: str, replacing: tuple[str, str] | None
     ) -> tuple[str, str]:
-        return await self._write(lambda db: db.reserve(key, (run, step), replacing))
+        return await self._write(Sqlite.reserve, key, (run, step), replacing)
 
     async def segments(self, after: int, *, limit: int = 256) -> list[tuple[int, str, bytes]]:
         with self._reading:
@@ -91,6 +94,40 @@ class SqliteStore:
 
     def tap(self, max_bytes: int) -> Tap:
         return self._db.tap(max_bytes)
+
+    async def dump(self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None) -> None:
+        cancelled = threading.Event()
+
+        def give(page: bytes) -> None:
+            if cancelled.is_set():
+                raise asyncio.CancelledError
+            sink(page)
+
+        def locked() -> None:
+            with self._dumping:
+                self._db.dump((session, run), give)
+
+        try:
+            await asyncio.to_thread(locked)
+        finally:
+            cancelled.set()
+
+    async def load(self, runs: Sequence[bytes]) -> int:
+        return await self._write(Sqlite.load, runs)
+
+    async def erase(
+        self, *, session: str | None = None, run: str | None = None, older_than: timedelta | None = None
+    ) -> int:
+        subjects, before_us = await erasure.choose(self, session, run, older_than)
+        if before_us is not None:
+            subjects = await self._write(Sqlite.expired, before_us)
+        erased = 0
+        try:
+            for start in range(0, len(subjects), erasure.AT_ONCE):
+                erased += await self._write(Sqlite.erase, subjects[start : start + erasure.AT_ONCE], before_us)
+        finally:
+            await self._write(Sqlite.sweep)
+        return erased
 
     async def close(self) -> None:
         try:
@@ -116,8 +153,8 @@ def _watch_forks() -> None:
 def _before_fork() -> None:
     _opening.acquire()
     for store in list(_stores):
-        store._writing.acquire()
-        store._reading.acquire()
+        for lock in store._locks:
+            lock.acquire()
         _suspended.append(store)
         store._db.suspend()
 
@@ -131,6 +168,6 @@ def _after_fork(*, child: bool) -> None:
             store._db.resume()
         elif store._finalizer.detach():
             store._attach(store._db.forked())
-        store._reading.release()
-        store._writing.release()
+        for lock in store._locks:
+            lock.release()
     _opening.release()

@@ -4,7 +4,8 @@ A run has one owner, who holds its `Journal`. Appends cost no I/O: the store's w
 order, within about 50 ms, and checks in the same transaction that the owner has not been replaced.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Protocol
 
 from pyharness._core import Journal, RunInfo, Tap
@@ -57,6 +58,24 @@ class Store(Protocol):
 
     def tap(self, max_bytes: int) -> Tap:
         """A bounded queue of what this process commits from now on, filled for as long as it is kept."""
+
+    async def dump(self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None) -> None:
+        """Give `sink` every run, or a session's, or one by its generated id, as the lines of an archive.
+
+        Runs come in order of id, as of one moment, in pages of whole lines. `sink` is called in a
+        thread and must not use the store. Rows that make no lines raise `BrokenRecord`.
+        """
+
+    async def load(self, runs: Sequence[bytes]) -> int:
+        """Add the lines of verified runs, all or none, and return how many of them were new."""
+
+    async def erase(
+        self, *, session: str | None = None, run: str | None = None, older_than: timedelta | None = None
+    ) -> int:
+        """Erase a session, a run that has none, or each of those with no event for a time. Counts the runs.
+
+        A live run is a `Conflict`, except that `older_than` passes it over with its session.
+        """
 
     async def close(self) -> None:
         """Store what is left, and give up every run."""

@@ -5,9 +5,7 @@ use base64::Engine;
 use sha2::{Digest, Sha256};
 
 use super::event::{self, DIGEST, Event, LINK, SALT};
-use super::{BASE64, Error, Result, encoded, random};
-
-const SALT_BYTES: usize = 16;
+use super::{BASE64, Error, Result, random};
 
 /// An event that has no place in a chain yet.
 pub struct Entry<'a> {
@@ -47,7 +45,7 @@ pub struct Chain {
     head: [u8; 32],
     pub events: u64,
     pub time_us: u64,
-    /// Unused random bytes, fetched many salts at a time. They are never shared, so no fork repeats them.
+    /// Unused salts, fetched many at a time. They are never shared, so no fork repeats them.
     salts: Vec<u8>,
 }
 
@@ -105,13 +103,12 @@ impl Chain {
 
     fn salt(&mut self) -> Result<[u8; SALT]> {
         if self.salts.is_empty() {
-            let mut fresh = vec![0; 32 * SALT_BYTES];
+            let mut fresh = [0; 32 * SALT / 4 * 3];
             random(&mut fresh)?;
-            self.salts = fresh;
+            self.salts = BASE64.encode(fresh).into_bytes();
         }
-        let rest = self.salts.len() - SALT_BYTES;
-        let salt = encoded(&self.salts[rest..]);
-        self.salts.truncate(rest);
+        let salt = *self.salts.last_chunk().expect("salts come whole");
+        self.salts.truncate(self.salts.len() - SALT);
         Ok(salt)
     }
 }
@@ -122,6 +119,13 @@ pub fn now_us() -> u64 {
 
 fn digest(salt: &[u8], payload: &[u8]) -> [u8; DIGEST] {
     encoded(&Sha256::new().chain_update(salt).chain_update(payload).finalize())
+}
+
+/// `bytes` in base64, which the format fixes at `N` characters.
+fn encoded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut text = [0; N];
+    BASE64.encode_slice(bytes, &mut text).expect("the length is fixed");
+    text
 }
 
 #[inline]

@@ -46,8 +46,7 @@ pub struct Check {
     pub status: Status,
     /// Where the last seal ends.
     pub sealed: u64,
-    /// The first event that no seal covers, if a seal follows it.
-    gap: Option<u64>,
+
     first_bare: Option<u64>,
     first_whole: Option<u64>,
     erased: bool,
@@ -56,7 +55,7 @@ pub struct Check {
 impl Check {
     pub fn new(row: Row) -> Check {
         let (chain, status) = (Chain::new(&row.id), Status::Idle);
-        Check { row, chain, status, sealed: 0, gap: None, first_bare: None, first_whole: None, erased: false }
+        Check { row, chain, status, sealed: 0, first_bare: None, first_whole: None, erased: false }
     }
 
     /// Checks a stored run that is about to be added to. `signing` says whether that will be sealed.
@@ -64,7 +63,7 @@ impl Check {
         let mut check = Check::new(row);
         let outcome = event::lines(lines).try_for_each(|line| check.line(line, &Trust::default()).map(drop));
         let id = &check.row.id;
-        if let Err(Fault { event, reason }) = outcome.and_then(|()| check.finish(false)) {
+        if let Err(Fault { event, reason }) = outcome.and_then(|()| check.finish(&Trust::default())) {
             let place = event.map(|seq| format!(", event {seq}")).unwrap_or_default();
             return Err(Error::Broken(format!("run {id}{place}: {reason}; see `pyharness verify`")));
         }
@@ -119,24 +118,29 @@ impl Check {
         trust
             .check(key, signature, message.as_bytes())
             .or_else(|why| fault(*from, format!("its seal {why}")))?;
-        self.gap = self.gap.or((*from > self.sealed).then_some(self.sealed));
+        if *from > self.sealed {
+            self.check_unsealed(trust)?;
+        }
         self.sealed = *to;
         Ok(())
     }
 
-    /// Checks what only the end shows. Unless all must be `signed`, a run may predate its store's key.
-    pub fn finish(&self, signed: bool) -> Checked {
+    /// The events after the last seal have none. That is sound only for a run that predates its store's
+    /// key, and only to someone who asks for no signatures.
+    fn check_unsealed(&self, trust: &Trust) -> Checked {
+        if self.sealed == 0 && trust.0.is_empty() { Ok(()) } else { fault(self.sealed, "no seal covers it") }
+    }
+
+    /// Checks what only the end shows.
+    pub fn finish(&self, trust: &Trust) -> Checked {
         let (events, indexed) = (self.chain.events, self.row.events as u64);
         match (self.erased, self.first_bare, self.first_whole) {
             (false, Some(seq), _) => return fault(seq, "its payload is missing, and no erasure is recorded"),
             (true, _, Some(seq)) => return fault(seq, "it has a payload although the run was erased"),
             _ => {}
         }
-        if let Some(seq) = self.gap.filter(|&seq| signed || seq > 0) {
-            return fault(seq, "no seal covers it");
-        }
-        if self.sealed < events && (signed || self.sealed > 0) {
-            return fault(self.sealed, "no seal covers it");
+        if self.sealed < events {
+            self.check_unsealed(trust)?;
         }
         if events != indexed || events == 0 {
             return fault(

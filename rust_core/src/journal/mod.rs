@@ -1,5 +1,6 @@
 //! The record of a run, apart from where it is kept. `docs/format.md` specifies its bytes.
 
+pub mod archive;
 pub mod chain;
 pub mod check;
 pub mod event;
@@ -7,11 +8,15 @@ pub mod outbox;
 pub mod run;
 pub mod seal;
 pub mod signal;
+pub mod verify;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+
+/// About how many bytes a page of a long read has.
+pub const PAGE: usize = 1 << 20;
 
 /// What went wrong, by the Python exception that it becomes.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,13 +59,6 @@ pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 pub fn random(bytes: &mut [u8]) -> Result<()> {
     getrandom::fill(bytes).map_err(|error| Error::Store(format!("the system gave no random bytes: {error}")))
-}
-
-/// `bytes` in base64, which the caller knows to be `N` long.
-fn encoded<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    let mut text = [0; N];
-    BASE64.encode_slice(bytes, &mut text).expect("the length is fixed by the format");
-    text
 }
 
 fn decoded<const N: usize>(text: &str) -> Option<[u8; N]> {

@@ -30,6 +30,7 @@ struct State {
     /// Claimed in order to execute, which the status does not say yet.
     foreground: bool,
     join: Option<Join>,
+    moved: bool,
     waiters: Vec<Waiter>,
     queued: bool,
     released: bool,
@@ -54,6 +55,8 @@ pub struct Batch {
     pub data: Vec<u8>,
     pub seal: Option<String>,
     pub join: Option<Join>,
+    /// False if only the row's time, count and head have changed.
+    pub moved: bool,
     /// Whether the run now keeps other owners out of its session.
     pub executing: bool,
     pub release: bool,
@@ -85,7 +88,7 @@ impl Journal {
         check_indexed("run id", alias.as_deref().unwrap_or_default())?;
         check_indexed("session name", session.as_deref().unwrap_or_default())?;
         let row = Row { id: new_id()?, alias, session, ..Row::default() };
-        Ok(Journal::new(outbox, Check::new(row), Vec::new(), 0, false))
+        Ok(Journal::new(outbox, Check::new(row), Vec::with_capacity(4096), 0, false))
     }
 
     /// The journal of a stored run, given its events and seals, for an owner who is taking it over.
@@ -117,6 +120,7 @@ impl Journal {
             data,
             foreground,
             join: None,
+            moved: false,
             waiters: Vec::new(),
             queued: false,
             released: false,
@@ -186,7 +190,7 @@ impl Journal {
             (state.row.name, state.row.created_us) = (entry.path.into(), state.chain.time_us as i64);
         }
         if let Some(status) = status {
-            (state.status, state.foreground) = (status, false);
+            (state.status, state.foreground, state.moved) = (status, false, true);
         }
         Ok(seq)
     }
@@ -237,6 +241,7 @@ impl Journal {
             first,
             data: state.data[offset..].to_vec(),
             seal: None,
+            moved: std::mem::take(&mut state.moved) || state.join.is_some() || state.released,
             join: state.join.take(),
             executing: at_work && state.row.position.is_some() && !state.released,
             release: state.released,

@@ -2,11 +2,11 @@
 //!
 //! PyO3 turns a panic below any of these functions into a Python exception.
 
+mod audit;
 mod cycles;
-mod stream;
-
 mod journal;
 mod store;
+mod stream;
 
 use pyo3::prelude::*;
 
@@ -18,5 +18,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     stream::register(module)?;
     journal::register(module)?;
     store::register(module)?;
+    audit::register(module)?;
     Ok(())
 }

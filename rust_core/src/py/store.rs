@@ -1,50 +1,23 @@
-//! The SQLite store and its signer. Small reads keep the GIL, since getting it back can take longer than
+//! The SQLite store. Small reads keep the GIL, since getting it back can take longer than
 //! they do; all that can wait for the disk lets it go.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
+use super::audit::Signer;
 use super::journal::{Journal, Tap};
 use crate::journal::check::Row;
-use crate::journal::{Error, Result, run, seal};
+use crate::journal::{Error, Result, run};
 use crate::store::Store;
+use crate::store::custody::Subject;
 use crate::store::read::{Held, Reader};
 use crate::store::write::Step;
 
 const SMALL_ROWS: u32 = 256;
 const SMALL_BYTES: usize = 512 << 10;
-
-#[pyclass(frozen, module = "pyharness._core")]
-pub struct Signer(pub Arc<seal::Signer>);
-
-#[pymethods]
-impl Signer {
-    #[staticmethod]
-    fn from_pem(pem: &str) -> PyResult<Signer> {
-        Ok(Signer(Arc::new(seal::Signer::from_pem(pem)?)))
-    }
-
-    #[staticmethod]
-    fn external(public_pem: &str, sign: Py<PyAny>) -> PyResult<Signer> {
-        let sign = move |message: &[u8]| {
-            // Only the type is named: the text of a device's error may hold its PIN.
-            let signed = Python::try_attach(|py| {
-                let signature = sign.call1(py, (message,)).and_then(|signature| signature.extract(py));
-                signature.map_err(|error| format!("the signer failed with {}", error.get_type(py)))
-            });
-            signed
-                .unwrap_or_else(|| Err("Python stopped before the signer was called".into()))
-                .map_err(Error::Store)
-        };
-        Ok(Signer(Arc::new(seal::Signer::external(public_pem, sign)?)))
-    }
-
-    fn sign(&self, py: Python<'_>, message: &[u8]) -> PyResult<(String, String)> {
-        Ok(py.detach(|| self.0.sign(message))?)
-    }
-}
 
 #[pyclass(frozen, get_all, module = "pyharness._core")]
 pub struct RunInfo {
@@ -154,6 +127,38 @@ impl Sqlite {
         self.query(py, false, |reader| reader.segments(after, limit))
     }
 
+    fn dump(&self, py: Python<'_>, subject: Subject, sink: Py<PyAny>) -> PyResult<()> {
+        let mut raised = None;
+        let mut sink = |page: &[u8]| {
+            raised = Python::attach(|py| sink.call1(py, (page,)).err());
+            raised.as_ref().map_or(Ok(()), |_| Err(Error::Store("stopped".into())))
+        };
+        let dumped = py.detach(|| self.0.read_at_length(|reader| reader.dump(&subject, &mut sink)));
+        raised.map_or_else(|| Ok(dumped?), Err)
+    }
+
+    fn load(&self, py: Python<'_>, runs: Vec<PyBackedBytes>) -> PyResult<usize> {
+        Ok(py.detach(|| {
+            self.0.write(|writer| runs.iter().map(|run| writer.load(run).map(usize::from)).sum())
+        })?)
+    }
+
+    fn expired(&self, py: Python<'_>, before_us: i64) -> PyResult<Vec<Subject>> {
+        Ok(py.detach(|| self.0.read_at_length(|reader| reader.expired(before_us)))?)
+    }
+
+    fn erase(&self, py: Python<'_>, subjects: Vec<Subject>, before_us: Option<i64>) -> PyResult<usize> {
+        let signer = self.0.outbox.signer.as_deref();
+        Ok(py.detach(|| {
+            self.0
+                .write(|writer| subjects.iter().map(|subject| writer.erase(subject, before_us, signer)).sum())
+        })?)
+    }
+
+    fn sweep(&self, py: Python<'_>) -> PyResult<()> {
+        Ok(py.detach(|| self.0.sweep())?)
+    }
+
     fn tap(&self, max_bytes: usize) -> Tap {
         Tap(self.0.outbox.tap(max_bytes))
     }
@@ -176,7 +181,6 @@ impl Sqlite {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Signer>()?;
     module.add_class::<RunInfo>()?;
     module.add_class::<Sqlite>()
 }

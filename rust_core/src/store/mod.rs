@@ -3,6 +3,7 @@
 //! Reads have a connection of their own, so they never wait for the disk to sync.
 
 mod connect;
+pub mod custody;
 mod owner;
 pub mod read;
 pub mod write;
@@ -21,9 +22,6 @@ use connect::{WRITE, transaction};
 use owner::Owner;
 use read::Reader;
 use write::Writer;
-
-/// About how many bytes a page of a long read has.
-const PAGE: usize = 1 << 20;
 
 pub struct Store {
     pub outbox: Arc<Outbox>,
@@ -89,6 +87,19 @@ impl Store {
         let mut slot = lock(if self.path.is_some() { &self.reading } else { &self.writing });
         self.outbox.check_open()?;
         work(&Reader { db: self.connected(&mut slot)?, owner: &self.owner })
+    }
+
+    /// A read on a connection of its own, so that short ones do not wait for it.
+    pub fn read_at_length<T>(&self, work: impl FnOnce(&Reader) -> Result<T>) -> Result<T> {
+        let Some(path) = &self.path else { return self.read(work) };
+        self.outbox.check_open()?;
+        work(&Reader { db: &connect::to_file(path, false)?, owner: &self.owner })
+    }
+
+    /// Finishes erasures. Flushes wait for it here, where they cannot time out.
+    pub fn sweep(&self) -> Result<()> {
+        let _turn = self.turn();
+        self.read_at_length(|reader| reader.sweep())
     }
 
     fn turn(&self) -> MutexGuard<'_, Vec<(String, i64)>> {

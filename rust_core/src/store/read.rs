@@ -4,8 +4,9 @@ use rusqlite::{Connection, Params};
 
 use super::connect::{READ, select, transaction};
 use super::owner::Owner;
-use crate::journal::Result;
+use crate::journal::archive::{self, Segment};
 use crate::journal::check::Row;
+use crate::journal::{PAGE, Result};
 
 pub struct Reader<'a> {
     pub db: &'a Connection,
@@ -106,12 +107,24 @@ impl Reader<'_> {
     /// A run's events with the seals between them.
     pub fn lines(&self, run: &str) -> Result<Vec<u8>> {
         let mut lines = Vec::new();
-        let sql = "SELECT data, seal FROM segments WHERE run = ?1 ORDER BY cursor";
-        for (data, seal) in select::<(Vec<u8>, Option<String>)>(self.db, sql, [run])? {
-            lines.extend(data);
-            lines.extend(seal.map(|seal| seal + "\n").unwrap_or_default().bytes());
+        self.push_lines(run, &mut lines, |_| Ok(())).map(|()| lines)
+    }
+
+    /// Adds those lines to `out`, which `spill` may empty after each segment.
+    pub fn push_lines(
+        &self,
+        run: &str,
+        out: &mut Vec<u8>,
+        mut spill: impl FnMut(&mut Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
+        let mut query =
+            self.db.prepare_cached("SELECT data, seal FROM segments WHERE run = ?1 ORDER BY cursor")?;
+        for segment in query.query_map([run], |row| Segment::try_from(row))? {
+            let (data, seal) = segment?;
+            archive::push_segment(out, run, &data, seal.as_deref())?;
+            spill(out)?;
         }
-        Ok(lines)
+        Ok(())
     }
 
     /// Up to `limit` segments after a cursor, and fewer if they are large: each its cursor, run and events.
@@ -122,7 +135,7 @@ impl Reader<'_> {
             let segment = segment?;
             bytes += segment.2.len();
             page.push(segment);
-            if bytes >= super::PAGE {
+            if bytes >= PAGE {
                 break;
             }
         }

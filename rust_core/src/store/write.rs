@@ -37,7 +37,7 @@ impl Writer<'_> {
         if batch.first == 0 {
             self.insert(row, owner, batch.executing)?;
         } else {
-            self.update(row, batch.epoch, owner, batch.executing)?;
+            self.update(row, batch.epoch, batch.moved.then_some((owner, batch.executing)))?;
         }
         rivals.iter().try_for_each(|run| self.hand_over(run, None, false))?;
         self.segment(&row.id, &batch.data, batch.seal.as_deref())
@@ -60,18 +60,19 @@ impl Writer<'_> {
     }
 
     /// Changes a run's row, unless it has had another owner since `epoch`. Its segment must come next.
-    pub fn update(&self, row: &Row, epoch: i64, owner: Option<&str>, executing: bool) -> Result<()> {
-        let sql = "UPDATE runs SET status = ?3, position = ?4, updated_us = ?5, events = ?6, head = ?7, owner = ?8,
-                   executing = ?9, version = (SELECT max(cursor) + 1 FROM segments) WHERE id = ?1 AND epoch = ?2";
-        let Row { id, status, position, updated_us, events, head, .. } = row;
-        match execute(
-            self.0.db,
-            sql,
-            (id, epoch, status, position, updated_us, events, head, owner, executing),
-        )? {
-            0 => Err(Error::Conflict(format!("run {id} has been taken over by another owner"))),
-            _ => Ok(()),
+    ///
+    /// Naming a column rewrites its indexes, so most are set only if the run has `moved`, to this owner
+    /// and to executing or not.
+    pub fn update(&self, row: &Row, epoch: i64, moved: Option<(Option<&str>, bool)>) -> Result<()> {
+        let (db, Row { id, status, position, updated_us, events, head, .. }) = (self.0.db, row);
+        let sql = "UPDATE runs SET updated_us = ?3, events = ?4, head = ?5,
+                   version = (SELECT max(cursor) + 1 FROM segments) WHERE id = ?1 AND epoch = ?2";
+        if execute(db, sql, (id, epoch, updated_us, events, head))? == 0 {
+            return Err(Error::Conflict(format!("run {id} has been taken over by another owner")));
         }
+        let Some((owner, executing)) = moved else { return Ok(()) };
+        let sql = "UPDATE runs SET status = ?2, position = ?3, owner = ?4, executing = ?5 WHERE id = ?1";
+        execute(db, sql, (id, status, position, owner, executing)).map(drop)
     }
 
     pub fn segment(&self, run: &str, data: &[u8], seal: Option<&str>) -> Result<()> {
