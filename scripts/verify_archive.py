@@ -32,20 +32,26 @@ def is_signed(key, message, signature):
         Path(folder, "message").write_text(message)
         Path(folder, "signature").write_bytes(signature)
         command = ["openssl", "pkeyutl", "-verify", "-pubin", "-inkey", key, "-rawin", "-in", "message"]
-        return subprocess.run([*command, "-sigfile", "signature"], cwd=folder, capture_output=True).returncode == 0
+        return (
+            subprocess.run([*command, "-sigfile", "signature"], cwd=folder, capture_output=True).returncode
+            == 0
+        )
 
 
 def check_run(row, lines, keys):
     head = hashlib.sha256(f"pyharness-run/1 {row['run']}".encode()).digest()
     found = {"run": row["run"], "alias": None, "session": None, "position": None, "erased": False}
-    count, sealed, bare = 0, 0, 0
+    count, sealed, bare, held = 0, 0, 0, {}
     for line in lines:
         if event := EVENT.fullmatch(line):
             header, link, salt, payload = event.groups()
             seq, time_us, type_, kind, path, _, digest = json.loads(header)
             head = hashlib.sha256(head + header).digest()
             need(seq == count and text(head)[:8] == link.decode(), f"event {count} breaks the chain")
-            need(not payload or text(hashlib.sha256(salt + payload).digest()) == digest, f"event {seq} was edited")
+            need(
+                not payload or text(hashlib.sha256(salt + payload).digest()) == digest,
+                f"event {seq} was edited",
+            )
             count, bare, note = count + 1, bare + (payload is None), type_ if kind == "run" else None
             found |= {"events": count, "head": text(head), "updated_us": time_us, "erased": note == "erased"}
             if seq == 0:
@@ -56,7 +62,19 @@ def check_run(row, lines, keys):
                 found["status"] = note
             if note == "joined" and payload:
                 found["position"] = json.loads(payload)["position"]
-        elif not line.startswith(b'{"business_key":'):
+            if type_ in ("failed", "fell_back", "decided"):
+                held.pop(path, None)
+            elif type_ == "started" and payload and (once := json.loads(payload).get("once")):
+                held[path] = once
+        elif line.startswith(b'{"business_key":'):
+            key = json.loads(line)
+            need(not found["erased"], "it was erased, and holds a business key")
+            held = {
+                path: once
+                for path, once in held.items()
+                if (path, once) != (key["step"].split("@")[0], key["business_key"])
+            }
+        else:
             seal = json.loads(line)
             need(seal["seal"] == [sealed, count], f"the seal before event {count} is out of place")
             need(seal["key"] in keys, f"event {sealed} is sealed by a key that was not supplied")
@@ -67,7 +85,7 @@ def check_run(row, lines, keys):
             sealed = count
     need(sealed == count, f"no seal covers event {sealed}")
     need(bare == (count - 1 if found["erased"] and payload else 0), "the payloads disagree with the erasures")
-    need(found == row, "its row disagrees with its events")
+    need(found == row and not held, "its row disagrees with its events")
 
 
 def check(archive, key_files):

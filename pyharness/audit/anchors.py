@@ -20,7 +20,9 @@ class AnchorWriter:
     def __init__(self, file: IO[bytes], previous: str | None) -> None:
         self._file, self._hash = file, hashlib.sha256()
         now_us = time.time_ns() // 1000
-        self.write({"format": "pyharness-anchor", "version": VERSION, "time_us": now_us, "previous": previous})
+        self.write(
+            {"format": "pyharness-anchor", "version": VERSION, "time_us": now_us, "previous": previous}
+        )
 
     def write(self, value: object) -> None:
         line = line_of(value)

@@ -1,4 +1,4 @@
-"""Checks a whole record, one run at a time and in constant memory. A store is read as its archive would be."""
+"""Checks a whole record, a run at a time and in constant memory. A store is read as its archive would be."""
 
 import asyncio
 import itertools
@@ -28,7 +28,8 @@ class Fault:
 
     def __str__(self) -> str:
         event = "" if self.event is None else f", event {self.event}"
-        return self.reason if self.run is None else f"run {self.run}{event}: {self.reason}"
+        text = self.reason if self.run is None else f"run {self.run}{event}: {self.reason}"
+        return " ".join(text.splitlines())  # a forger must not be able to add a line to the verdict
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,12 @@ async def _read_path(path: StrPath, verifier: Verifier) -> None:
 
 
 async def anchor(
-    store: Store, path: StrPath, *, key: Key, previous: StrPath | None = None, progress: Progress | None = None
+    store: Store,
+    path: StrPath,
+    *,
+    key: Key,
+    previous: StrPath | None = None,
+    progress: Progress | None = None,
 ) -> int:
     """Write a signed list of the heads of a store's runs, and return how many there are.
 

@@ -14,7 +14,9 @@ from pyharness.journal import Store, open_store
 
 
 def register(verbs: "argparse._SubParsersAction[Any]") -> None:
-    def verb(name: str, run: Callable[..., object], summary: str, **positional: str) -> argparse.ArgumentParser:
+    def verb(
+        name: str, run: Callable[..., object], summary: str, **positional: str
+    ) -> argparse.ArgumentParser:
         parser: argparse.ArgumentParser = verbs.add_parser(name, help=summary, description=summary)
         parser.set_defaults(run=run)
         for argument, meaning in positional.items():
@@ -25,14 +27,24 @@ def register(verbs: "argparse._SubParsersAction[Any]") -> None:
         meaning = "a public key that you trust; repeat it for each key that has signed"
         parser.add_argument("--key", action="extend", nargs=1, default=[], metavar="KEY.pub", help=meaning)
 
-    verb("keygen", _keygen, "make a signing key", path="the private key's file; the public key gets .pub added")
+    verb(
+        "keygen", _keygen, "make a signing key", path="the private key's file; the public key gets .pub added"
+    )
 
-    parser = verb("verify", _verify, "check that a record has not been changed", source="a store or an archive")
+    parser = verb(
+        "verify", _verify, "check that a record has not been changed", source="a store or an archive"
+    )
     public_keys(parser)
-    parser.add_argument("--anchor", action="append", default=[], help="an anchor to hold it to; may be repeated")
-    parser.add_argument("--partial", action="store_true", help="the archive has only some of the anchored runs")
+    parser.add_argument(
+        "--anchor", action="append", default=[], help="an anchor to hold it to; may be repeated"
+    )
+    parser.add_argument(
+        "--partial", action="store_true", help="the archive has only some of the anchored runs"
+    )
 
-    parser = verb("anchor", _anchor, "sign a list of every run's head", store="the store", file="the new anchor")
+    parser = verb(
+        "anchor", _anchor, "sign a list of every run's head", store="the store", file="the new anchor"
+    )
     parser.add_argument("--key", required=True, help="the private key")
     parser.add_argument("--previous", metavar="ANCHOR", help="the anchor before this one")
 
@@ -41,13 +53,19 @@ def register(verbs: "argparse._SubParsersAction[Any]") -> None:
     only.add_argument("--session", help="only this session")
     only.add_argument("--run", dest="run_id", metavar="RUN", help="only this run")
 
-    public_keys(verb("import", _import, "verify an archive and add its runs", store="the store", file="the archive"))
+    public_keys(
+        verb("import", _import, "verify an archive and add its runs", store="the store", file="the archive")
+    )
 
-    parser = verb("erase", _erase, "erase payloads for good, leaving a record that verifies", store="the store")
+    parser = verb(
+        "erase", _erase, "erase payloads for good, leaving a record that verifies", store="the store"
+    )
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--session", help="every run of this session")
     what.add_argument("--run", dest="run_id", metavar="RUN", help="a run that has no session")
-    what.add_argument("--older-than", type=_age, metavar="AGE", help="all with no event for this long, as 90d or 12h")
+    what.add_argument(
+        "--older-than", type=_age, metavar="AGE", help="all with no event for this long, as 90d or 12h"
+    )
     parser.add_argument("--key", help="the private key, if the store is signed")
 
 
@@ -96,8 +114,12 @@ async def _verify(args: argparse.Namespace) -> int:
 async def _anchor(args: argparse.Namespace) -> int:
     async with _opened(args.store) as store:
         with _progress() as progress:
-            runs = await audit.anchor(store, args.file, key=args.key, previous=args.previous, progress=progress)
-    print(safe(f"Anchored {runs:,} runs in {args.file}. Keep it where the store's operators cannot change it."))
+            runs = await audit.anchor(
+                store, args.file, key=args.key, previous=args.previous, progress=progress
+            )
+    print(
+        safe(f"Anchored {runs:,} runs in {args.file}. Keep it where the store's operators cannot change it.")
+    )
     return 0
 
 
@@ -115,7 +137,10 @@ async def _import(args: argparse.Namespace) -> int:
     async with _opened(args.store, create=True) as store:
         with _progress() as progress:
             runs = await audit.import_archive(store, args.file, keys=args.key, progress=progress)
-    print(f"Imported {runs:,} new runs." + ("" if args.key else " No key was given, so only consistency was checked."))
+    print(
+        f"Imported {runs:,} new runs."
+        + ("" if args.key else " No key was given, so only consistency was checked.")
+    )
     return 0
 
 
@@ -123,7 +148,10 @@ async def _erase(args: argparse.Namespace) -> int:
     async with _opened(args.store, key=args.key) as store:
         runs = await store.erase(session=args.session, run=args.run_id, older_than=args.older_than)
     if not runs and args.older_than is None:
-        print("Nothing was erased: the store has no such run or session, or has erased it already.", file=sys.stderr)
+        print(
+            "Nothing was erased: the store has no such run or session, or has erased it already.",
+            file=sys.stderr,
+        )
         return 1
     print(f"Erased {runs:,} runs.")
     return 0

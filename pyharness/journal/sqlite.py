@@ -95,7 +95,9 @@ class SqliteStore:
     def tap(self, max_bytes: int) -> Tap:
         return self._db.tap(max_bytes)
 
-    async def dump(self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None) -> None:
+    async def dump(
+        self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None
+    ) -> None:
         cancelled = threading.Event()
 
         def give(page: bytes) -> None:
@@ -124,7 +126,9 @@ class SqliteStore:
         erased = 0
         try:
             for start in range(0, len(subjects), erasure.AT_ONCE):
-                erased += await self._write(Sqlite.erase, subjects[start : start + erasure.AT_ONCE], before_us)
+                erased += await self._write(
+                    Sqlite.erase, subjects[start : start + erasure.AT_ONCE], before_us
+                )
         finally:
             await self._write(Sqlite.sweep)
         return erased

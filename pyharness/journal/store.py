@@ -59,7 +59,9 @@ class Store(Protocol):
     def tap(self, max_bytes: int) -> Tap:
         """A bounded queue of what this process commits from now on, filled for as long as it is kept."""
 
-    async def dump(self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None) -> None:
+    async def dump(
+        self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None
+    ) -> None:
         """Give `sink` every run, or a session's, or one by its generated id, as the lines of an archive.
 
         Runs come in order of id, as of one moment, in pages of whole lines. `sink` is called in a

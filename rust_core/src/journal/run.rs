@@ -70,6 +70,10 @@ pub fn new_id() -> Result<String> {
     Ok(format!("{:032x}", u128::from(now_us()) << 72 | u128::from_be_bytes(bytes)))
 }
 
+pub fn is_id(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// Refuses text that is too long to index.
 pub fn check_indexed(what: &str, text: &str) -> Result<()> {
     if text.len() <= MAX_NAME {

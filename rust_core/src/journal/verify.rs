@@ -1,10 +1,13 @@
 //! An auditor's check of one run: all that `Check` does, and that the index and the anchors agree with it.
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
 
 use super::archive::BusinessKey;
 use super::check::{Check, Checked, Row, agree, fault};
 use super::event::{self, Event};
+use super::run::is_id;
 use super::seal::Trust;
 
 pub struct Audit {
@@ -13,6 +16,8 @@ pub struct Audit {
     /// How many events the run had, and its head then, by each anchor that lists it.
     pub anchored: Vec<(u64, String)>,
     position: Option<i64>,
+    /// The business keys that the run must hold and has not yet been seen to: by step, the event and the key.
+    keys: HashMap<String, (u64, String)>,
 }
 
 #[derive(Deserialize)]
@@ -26,17 +31,30 @@ struct Joined {
     position: i64,
 }
 
+#[derive(Deserialize)]
+struct Started {
+    once: Option<String>,
+}
+
+fn fields<'a, T: Deserialize<'a>>(seq: u64, payload: &'a [u8]) -> Checked<T> {
+    serde_json::from_slice(payload).or_else(|error| fault(seq, format!("its payload is malformed: {error}")))
+}
+
 impl Audit {
     pub fn new(row: Row, trust: Trust) -> Audit {
-        Audit { check: Check::new(row), trust, anchored: Vec::new(), position: None }
+        Audit { check: Check::new(row), trust, anchored: Vec::new(), position: None, keys: HashMap::new() }
     }
 
     /// Takes more of the lines that follow the run's row in an archive.
     pub fn feed(&mut self, lines: &[u8]) -> Checked {
         for line in event::lines(lines) {
-            if BusinessKey::parse(line).is_some() {
+            if let Some(BusinessKey { business_key, step }) = BusinessKey::parse(line) {
                 if self.check.row.erased {
                     return fault(None, "it was erased, and still holds a business key");
+                }
+                let path = step.split('@').next().unwrap_or_default();
+                if self.keys.get(path).is_some_and(|(_, key)| *key == business_key) {
+                    self.keys.remove(path);
                 }
             } else if let Some(event) = self.check.line(line, &self.trust)? {
                 self.event(&event)?;
@@ -50,32 +68,39 @@ impl Audit {
         if self.anchored.iter().any(|(events, head)| *events == chain.events && *head != chain.head()) {
             return fault(event.seq, "the run up to here is not the one that was anchored");
         }
-        let malformed = |error| fault(event.seq, format!("its payload is malformed: {error}"));
         if event.seq == 0 {
+            if !is_id(&row.id) {
+                return fault(None, "its id is not 32 hex digits");
+            }
             agree("name", row.name.as_str(), event.path)?;
             agree("created_us", row.created_us as u64, event.time_us)?;
         }
-        match (event.seq, event.kind, event.r#type, event.payload) {
-            (0, .., Some(payload)) => {
-                serde_json::from_slice(payload).map_or_else(malformed, |opening: Opening| {
-                    agree("alias", &row.alias, &opening.run_id)?;
-                    agree("session", &row.session, &opening.session)
-                })
+        let Some(payload) = event.payload else { return Ok(()) };
+        match (event.kind, event.r#type) {
+            ("run", _) if event.seq == 0 => {
+                let Opening { run_id, session } = fields(event.seq, payload)?;
+                agree("alias", &row.alias, &run_id)?;
+                agree("session", &row.session, &session)?;
             }
-            (_, "run", "joined", Some(payload)) => {
-                serde_json::from_slice(payload).map_or_else(malformed, |Joined { position }| {
-                    self.position = Some(position);
-                    Ok(())
-                })
+            ("run", "joined") => self.position = Some(fields::<Joined>(event.seq, payload)?.position),
+            (_, "started") if memchr::memmem::find(payload, b"\"once\"").is_some() => {
+                let Started { once } = fields(event.seq, payload)?;
+                self.keys.extend(once.map(|key| (event.path.to_owned(), (event.seq, key))));
             }
-            _ => Ok(()),
+            // The write may not have happened, in which case another step may have taken its key.
+            (_, "failed" | "fell_back" | "decided") => drop(self.keys.remove(event.path)),
+            _ => {}
         }
+        Ok(())
     }
 
     pub fn finish(&self) -> Checked {
         let (row, events) = (&self.check.row, self.check.chain.events);
         self.check.finish(&self.trust)?;
         agree("position", row.position, self.position)?;
+        if let Some((seq, _)) = self.keys.values().min() {
+            return fault(*seq, "the index has lost its business key, so the write could be repeated");
+        }
         if row.erased {
             agree("alias", &row.alias, &None)?;
             agree("session", &row.session, &None)?;

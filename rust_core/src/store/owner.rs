@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use crate::journal::run::new_id;
+use crate::journal::run::{is_id, new_id};
 use crate::journal::{Error, Result, lock};
 
 pub struct Owner {
@@ -63,8 +63,7 @@ impl Owner {
     /// When in doubt, an owner is alive.
     pub fn is_alive(&self, owner: &str) -> bool {
         // The name comes from the database, and must not lead out of the folder.
-        let is_id = owner.len() == self.id.len() && owner.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let Some(folder) = self.folder.as_ref().filter(|_| is_id && owner != self.id) else {
+        let Some(folder) = self.folder.as_ref().filter(|_| is_id(owner) && owner != self.id) else {
             return owner == self.id;
         };
         let path = folder.join(owner);
