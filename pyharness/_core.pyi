@@ -10,6 +10,59 @@ __version__: str
 
 # Transitions and the record of a run
 
+class StepRecord:
+    kind: str
+    path: str
+    name: str
+    state: Literal[
+        "asked",
+        "approved",
+        "rejected",
+        "started",
+        "finished",
+        "failed",
+        "unknown",
+        "happened",
+        "not_happened",
+    ]
+    writes: bool
+    input: bytes | None
+    output: bytes | None
+    failure: bytes | None
+    retry: bool
+    fallback: bytes | None
+    decision: bytes | None
+    attempts: int
+    opened: int
+    expires_us: int | None
+    started_us: int
+    elapsed_us: int
+
+class RunRecord:
+    name: str
+    status: str
+    opening: bytes | None
+    ending: bytes | None
+    messages: list[bytes]
+    open_steps: list[StepRecord]
+    agent: str | None
+    cut_off: bool
+    summary: bytes | None
+    started_us: int
+    moved_us: int
+
+def read_run(data: bytes, live: bool = False) -> RunRecord:
+    """A run as a turn of a conversation. `live` says whether a write with no outcome may still be running."""
+
+def read_steps(data: bytes, live: bool = False) -> dict[str, dict[str, StepRecord]]:
+    """Each step by its path, under its parent's prefix: "" for the root, or a path and a slash."""
+
+def call_result(data: bytes, path: str) -> str:
+    """What a model is told of the call at `path`, with any writes made inside one that failed."""
+
+def result_message(call_id: str, output: bytes) -> bytes:
+    """The tool message for a step's stored output."""
+
 # Events, seals and the store
 
 def transitions() -> dict[str, list[str]]: ...

@@ -5,6 +5,7 @@
 mod audit;
 mod cycles;
 mod journal;
+mod record;
 mod store;
 mod stream;
 
@@ -15,6 +16,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<cycles::Loop>()?;
     module.add_class::<cycles::LoopDetector>()?;
+    record::register(module)?;
     stream::register(module)?;
     journal::register(module)?;
     store::register(module)?;

@@ -1,0 +1,266 @@
+//! Folds a run's events into where each step stands. Resume, history and decisions all read this.
+
+mod heard;
+pub mod turn;
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::journal::event::{self, Event};
+use crate::journal::{Error, Result};
+use crate::lifecycle::Status;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum State {
+    Asked,
+    Approved,
+    Rejected,
+    #[default]
+    Started,
+    Finished,
+    Failed,
+    /// A write that began and has no outcome.
+    Unknown,
+    Happened,
+    NotHappened,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Asked => "asked",
+            State::Approved => "approved",
+            State::Rejected => "rejected",
+            State::Started => "started",
+            State::Finished => "finished",
+            State::Failed => "failed",
+            State::Unknown => "unknown",
+            State::Happened => "happened",
+            State::NotHappened => "not_happened",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Step<'a> {
+    pub kind: &'a str,
+    pub path: &'a str,
+    pub state: State,
+    /// A write of its own. A composite's effects are in its children.
+    pub writes: bool,
+    pub input: Option<&'a [u8]>,
+    /// The outcome or, for a write that was settled as having happened, the result given.
+    pub output: Option<&'a [u8]>,
+    /// The failure that the run saw. A write can have a later, real outcome as well.
+    pub failure: Option<&'a [u8]>,
+    /// Whether nothing has dealt with the failure, so that the step is to be tried again.
+    pub retry: bool,
+    pub fallback: Option<&'a [u8]>,
+    pub decision: Option<&'a [u8]>,
+    pub attempts: u32,
+    /// The event that began the wait for a decision.
+    pub opened: u64,
+    pub expires_us: Option<u64>,
+    pub started_us: u64,
+    pub elapsed_us: u64,
+}
+
+#[derive(Default)]
+pub struct Record<'a> {
+    pub status: &'a str,
+    pub name: &'a str,
+    pub opening: Option<&'a [u8]>,
+    /// The payload of each status that ended a stretch of execution.
+    pub endings: Vec<&'a [u8]>,
+    pub heard: Option<&'a [u8]>,
+    pub summary: Option<&'a [u8]>,
+    pub started_us: u64,
+    /// When the status last changed.
+    pub moved_us: u64,
+    pub steps: Vec<Step<'a>>,
+    index: HashMap<&'a str, usize>,
+    /// Failures that no further work has followed.
+    unanswered: Vec<usize>,
+}
+
+/// The fields of any payload that the fold reads.
+#[derive(Deserialize)]
+struct Fields<'a> {
+    effect: Option<&'a str>,
+    #[serde(borrow)]
+    input: Option<&'a RawValue>,
+    expires_us: Option<u64>,
+    decision: Option<&'a str>,
+    #[serde(borrow)]
+    result: Option<&'a RawValue>,
+    error: Option<Failure>,
+    #[serde(default)]
+    guarded: bool,
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    kind: String,
+    message: String,
+    #[serde(default)]
+    step: String,
+}
+
+fn parse<'a, T: Deserialize<'a>>(payload: &'a [u8]) -> Result<T> {
+    serde_json::from_slice(payload).map_err(|error| {
+        Error::Broken(format!("an event cannot be read ({error}); check the store with `pyharness verify`"))
+    })
+}
+
+fn bytes(value: Option<&RawValue>) -> &[u8] {
+    value.map_or("null", RawValue::get).as_bytes()
+}
+
+impl<'a> Record<'a> {
+    /// `live` says whether a write with no outcome may still be running.
+    pub fn read(data: &'a [u8], live: bool) -> Result<Self> {
+        let mut record = Record::default();
+        for event in event::read(data) {
+            let event = event?;
+            match (event.kind, event.payload) {
+                ("run", _) => record.note(&event)?,
+                (_, Some(payload)) => record.advance(&event, payload)?,
+                (_, None) => {}
+            }
+        }
+        if !live {
+            record.give_up_on_writes();
+        }
+        Ok(record)
+    }
+
+    pub fn step(&self, path: &str) -> Option<&Step<'a>> {
+        self.index.get(path).map(|&index| &self.steps[index])
+    }
+
+    /// The steps that wait for a decision, a resume or an outcome.
+    pub fn open_steps(&self) -> impl Iterator<Item = &Step<'a>> {
+        self.steps.iter().filter(|step| match step.state {
+            State::Asked | State::Approved => self.status != "terminated",
+            State::Started => step.writes,
+            state => state == State::Unknown,
+        })
+    }
+
+    fn note(&mut self, event: &Event<'a>) -> Result<()> {
+        let Some(status) = Status::named(event.r#type) else {
+            match event.r#type {
+                "heard" => self.heard = event.payload,
+                "summary" => self.summary = event.payload,
+                _ => {}
+            }
+            return Ok(());
+        };
+        (self.status, self.moved_us) = (event.r#type, event.time_us);
+        match (status, event.payload) {
+            (Status::Initializing, payload) => {
+                (self.name, self.opening, self.started_us) = (event.path, payload, event.time_us);
+            }
+            (Status::Running | Status::Retrying, _) => {
+                self.give_up_on_writes();
+                self.steps.iter_mut().for_each(|step| step.attempts = 0);
+            }
+            (_, Some(payload)) => {
+                self.endings.push(payload);
+                if status == Status::Failed {
+                    self.reopen(payload)?;
+                }
+            }
+            (_, None) => {}
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, event: &Event<'a>, payload: &'a [u8]) -> Result<()> {
+        let index = *self.index.entry(event.path).or_insert(self.steps.len());
+        if index == self.steps.len() {
+            let started_us = event.time_us.saturating_sub(event.elapsed_us);
+            self.steps.push(Step { kind: event.kind, path: event.path, started_us, ..Step::default() });
+        }
+        match event.r#type {
+            "failed" => self.unanswered.push(index),
+            "restarted" => self.reopen(payload)?,
+            // Turning to the next endpoint is no answer to the failure of the one before.
+            "started" if event.kind == "model" && self.only_models_failed() => {}
+            _ => self.unanswered.clear(),
+        }
+        self.steps[index].apply(event, payload)
+    }
+
+    fn only_models_failed(&self) -> bool {
+        self.unanswered.iter().all(|&index| self.steps[index].kind == "model")
+    }
+
+    /// Marks for another try the step where this error began, its ancestors, and what failed with them.
+    fn reopen(&mut self, payload: &[u8]) -> Result<()> {
+        let origin = parse::<Fields>(payload)?.error.map(|error| error.step).unwrap_or_default();
+        let chain = origin.match_indices('/').map(|(end, _)| &origin[..end]).chain([origin.as_str()]);
+        self.unanswered.extend(chain.filter_map(|path| self.index.get(path)));
+        for index in self.unanswered.drain(..) {
+            self.steps[index].retry = true;
+        }
+        Ok(())
+    }
+
+    fn give_up_on_writes(&mut self) {
+        for step in self.steps.iter_mut().filter(|step| step.writes && step.state == State::Started) {
+            step.state = State::Unknown;
+        }
+    }
+}
+
+impl<'a> Step<'a> {
+    pub fn name(&self) -> &'a str {
+        let own = self.path.rsplit('/').next().unwrap_or_default();
+        own.split('#').next().unwrap_or_default()
+    }
+
+    fn apply(&mut self, event: &Event<'a>, payload: &'a [u8]) -> Result<()> {
+        self.elapsed_us += event.elapsed_us;
+        match event.r#type {
+            "asked" | "started" => {
+                let fields: Fields = parse(payload)?;
+                self.state = if event.r#type == "asked" { State::Asked } else { State::Started };
+                self.writes = fields.effect == Some("write");
+                self.input = fields.input.map(|input| input.get().as_bytes());
+                (self.opened, self.expires_us) = (event.seq, fields.expires_us);
+                (self.output, self.failure, self.retry) = (None, None, false);
+            }
+            "entered" => self.writes = false,
+            "finished" => {
+                let late = matches!(self.state, State::Unknown | State::NotHappened);
+                self.failure = self.failure.filter(|_| late);
+                (self.state, self.output) = (State::Finished, Some(payload));
+            }
+            "failed" => {
+                let fields: Fields = parse(payload)?;
+                let kind = fields.error.map(|error| error.kind).unwrap_or_default();
+                self.state = if kind == "unknown" { State::Unknown } else { State::Failed };
+                self.input = fields.input.map(|input| input.get().as_bytes()).or(self.input);
+                (self.failure, self.retry) = (Some(payload), kind == "cancelled");
+                self.attempts += u32::from(!self.retry);
+            }
+            "fell_back" => self.fallback = Some(payload),
+            "decided" => {
+                let fields: Fields = parse(payload)?;
+                self.decision = Some(payload);
+                self.state = match fields.decision {
+                    Some("approve") => State::Approved,
+                    Some("happened") => State::Happened,
+                    Some("not_happened") => State::NotHappened,
+                    _ => State::Rejected,
+                };
+                self.output = (self.state == State::Happened).then(|| bytes(fields.result));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
