@@ -17,6 +17,8 @@ class HarnessError(Exception):
     step: str = ""  # the address of the step where it began
     time: datetime | None = None
     attempts: int = 0
+    detail: str = ""  # the text of the exception behind it, which is recorded but never shown to a model
+    spoken: bool = False  # some of the step's text had been delivered
 
     @property
     def message(self) -> str:
@@ -33,10 +35,11 @@ class HarnessError(Exception):
         return len(self.chain)
 
     def __str__(self) -> str:
+        text = f"{self.message}: {self.detail}" if self.detail else self.message
         if self.run_id is None:
-            return self.message
+            return text
         step = f", step {self.step}" if self.step else ""
-        return f"{self.message} (run {self.run_id}{step})"
+        return f"{text} (run {self.run_id}{step})"
 
 
 class UsageError(HarnessError, ValueError):
@@ -67,6 +70,12 @@ class Conflict(StoreError):
     """Someone else owns the run or the session, or decided first."""
 
     kind = "conflict"
+
+
+class SessionBusy(Conflict):
+    """A message was rejected because its session is busy with another."""
+
+    kind = "session_busy"
 
 
 class BrokenRecord(StoreError):
@@ -164,6 +173,12 @@ class DuplicateWrite(ToolError):
     kind = "duplicate"
 
 
+class RepeatedCall(ToolError):
+    """A call did not run because it would continue a loop. This is the model's one warning."""
+
+    kind = "repeated"
+
+
 class BreakerOpen(ToolError):
     """A step did not run because its tool or endpoint keeps failing."""
 
@@ -183,11 +198,23 @@ class StepFailed(HarnessError):
     retryable = True
 
 
-class StepTimeout(HarnessError):
+class StepTimeout(HarnessError, TimeoutError):
     """A step passed its time-out."""
 
     kind = "timeout"
     retryable = True
+
+
+class OutcomeUnknown(HarnessError):
+    """A write began and gave no outcome. It is listed in `result.pending` until someone settles it."""
+
+    kind = "unknown"
+
+
+class Unfinished(HarnessError):
+    """The output was read of a run that is paused or waits for a decision."""
+
+    kind = "unfinished"
 
 
 class Unstorable(HarnessError):

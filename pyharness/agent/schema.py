@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 from pyharness.agent.arguments import read, refusal
 from pyharness.agent.canonical import spell, spell_fields
 from pyharness.agent.json_schema import Schema, simplify
-from pyharness.agent.signatures import Signature
 from pyharness.errors import ToolError, UsageError
+from pyharness.kernel.signatures import Signature
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -30,7 +30,7 @@ class Parameters:
         self._adapter = adapter
         self._fields = fields
         self._positional: tuple[str, ...] = ()
-        self._whole = False  # whether the arguments together are one value
+        self.whole = False  # whether the arguments together are one value
         self._quick: tuple[Callable[..., Any], Callable[..., bytes]] | None = None
 
     @classmethod
@@ -74,7 +74,7 @@ class Parameters:
         adapter, schema = _adapt(kind, repr(kind))
         if "properties" in simplify(schema):
             self = cls(schema, adapter, {})
-            self._whole = True
+            self.whole = True
             return self
 
         def function(input: Any, /) -> None: ...
@@ -112,7 +112,7 @@ class Parameters:
             except ValueError:
                 values, _ = self._validate(arguments)
             canonical = encode(values)
-        if self._whole:
+        if self.whole:
             return (values,), {}, canonical
         if self._positional:
             return tuple(values.pop(name) for name in self._positional), values, canonical
@@ -126,7 +126,7 @@ class Parameters:
                 defaults = {k: p["default"] for k, p in properties if isinstance(p, dict) and "default" in p}
                 return sent, spell_fields(defaults | sent, self._fields, sent).encode()
             values = _convert(self._adapter, json.dumps(sent, ensure_ascii=False, default=float).encode())
-            canonical = spell(values, sent) if self._whole else spell_fields(values, self._fields, sent)
+            canonical = spell(values, sent) if self.whole else spell_fields(values, self._fields, sent)
             return values, canonical.encode()
         except UnicodeEncodeError:
             raise ToolError("The arguments hold half of a surrogate pair. Send whole characters.") from None

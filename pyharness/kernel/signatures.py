@@ -20,7 +20,7 @@ class Signature:
     """The parameters that a model may fill in: not `skip`, and not those that a partial has bound."""
 
     def __init__(self, function: Callable[..., Any], skip: str | None) -> None:
-        target, bound = _unwrap(function)
+        target, bound = unwrap(function)
         self.name: str = getattr(target, "__qualname__", repr(target))
         try:
             declared = _signature(function).parameters
@@ -34,6 +34,7 @@ class Signature:
             )
         if any(p.name == skip and p.kind is p.POSITIONAL_ONLY for p in named):
             raise UsageError(f"{self.name} gets its context by name: move `{skip}` after the `/`")
+        self._returns = inspect.signature(function).return_annotation
         self.namespace = _namespace(target)
         self.parameters = [self._resolve(p) for p in named if p.name != skip and p.name not in bound]
         if "__doc__" in getattr(function, "__dict__", ()):
@@ -41,6 +42,10 @@ class Signature:
         elif inspect.ismethod(target) and target.__name__ == "__call__" and not target.__doc__:
             target = target.__self__
         self.description, self.described = _read_docstring(inspect.getdoc(target) or "")
+
+    def returns(self) -> Any:
+        returned = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=self._returns)
+        return self._resolve(returned).annotation
 
     def _resolve(self, parameter: inspect.Parameter) -> inspect.Parameter:
         # One at a time, as the return type and the hidden parameters need not exist at run time.
@@ -66,7 +71,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function)
 
 
-def _unwrap(function: Any) -> tuple[Any, set[str]]:
+def unwrap(function: Any) -> tuple[Any, set[str]]:
     """The function under any partials, decorators and callable objects, and the keywords bound on the way."""
     bound: set[str] = set()
     while True:

@@ -1,0 +1,1 @@
+"""The journaled step, and the run that is a tree of them."""

@@ -1,0 +1,157 @@
+"""What a step must pass before it starts. A refusal is raised, and the step records it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import from_json
+
+from pyharness._core import StepRecord, read_steps
+from pyharness.errors import Blocked, DuplicateWrite, HarnessError, Rejected, ToolError
+from pyharness.kernel.codec import encode
+from pyharness.kernel.execution import Waiting
+from pyharness.kernel.failures import as_error
+from pyharness.kernel.recall import mismatch
+
+if TYPE_CHECKING:
+    from pyharness.kernel.context import Context
+
+Check = Callable[["Context", Any], Awaitable[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates:
+    """A step's own conditions. Each gets the step's context and argument."""
+
+    guard: Check | None = None
+    approval: Check | None = None
+    expires: float = 0.0
+    once: Check | None = None
+    read_back: bool = False
+
+
+def check_run(ctx: "Context", *, new: bool) -> None:
+    run = ctx.run
+    if run.ending:
+        raise asyncio.CancelledError
+    if run.replay_only:
+        raise mismatch(ctx, "no outcome for this step", f"a call of {ctx.step.name}")
+    if run.pausing:
+        raise Waiting
+    if new and run.steps >= run.budget.max_steps:
+        raise run.stop("terminated", run.budget.exceeded("max_steps", f" before {ctx.path}"))
+
+
+async def admit(
+    ctx: "Context", argument: Any, past: StepRecord | None, refusal: HarnessError | None, hold: bool
+) -> None:
+    run, step = ctx.run, ctx.step
+    if refusal is not None and not hold:
+        raise refusal
+    gates, writes = step.gates or _NONE, ctx.effect != "read"
+    decision = from_json(past.decision) if past and past.decision else {}
+    state = past.state if past else None
+    # Whether approval was needed is read back, not decided again.
+    cleared = (ctx.composite and bool(ctx.past)) or state in ("started", "not_happened")
+    cleared = cleared or (decision.get("decision") == "approve" and state != "asked")
+    asks = not cleared and (state in ("asked", "rejected") or await _ask(gates.approval, ctx, argument))
+
+    if run.gate is not None and (writes or asks):
+        await asyncio.shield(run.gate)
+    if run.claimed_at and step.kind not in ("model", "guard"):
+        if run.journal.stored < run.claimed_at:
+            await run.host.store.flush(run.journal)
+        run.claimed_at = 0
+    if past is not None:
+        _check_decision(past, decision)
+    try:
+        if refusal is not None:
+            raise refusal
+        await _check_call(ctx, gates, argument, first=past is None or state == "failed")
+    except ToolError:
+        if not hold:
+            raise
+        raise Waiting from None
+    if asks:
+        payload = b'{"expires_us":%d,"input":%b}' % ((time() + gates.expires) * 1e6, ctx.input or b"null")
+        run.append("asked", step.kind, ctx.path, payload, 0.0)
+    if asks or hold:
+        raise Waiting
+    if step.circuit:
+        run.host.circuits.admit(step.circuit, "the model" if step.kind == "model" else step.name, ctx)
+    if gates.once is not None:
+        await _reserve(ctx, f"{step.name}:{encode(await _ask(gates.once, ctx, argument)).decode()}")
+    if run.ending:
+        raise asyncio.CancelledError
+
+
+def judge(verdict: object) -> None:
+    """A guard passes by returning None or True. It blocks by returning False or a reason, or by raising."""
+    if verdict is not None and verdict is not True:
+        raise Blocked(verdict if isinstance(verdict, str) and verdict else "a guard refused it")
+
+
+async def _ask(check: Check | None, ctx: "Context", argument: Any) -> Any:
+    try:
+        return None if check is None else await check(ctx, argument)
+    except Exception as raised:
+        error = as_error(raised, f"a check before {ctx.step.name}", ctx.run.id)
+    error.retryable = False
+    raise error
+
+
+def _check_decision(past: StepRecord, decision: dict[str, Any]) -> None:
+    if past.state == "rejected":
+        reason = f": {decision['reason']}" if decision.get("reason") else ""
+        raise Rejected(f"the approval was refused, so {past.name} did not run{reason}")
+    if past.state in ("asked", "approved") and has_expired(past):
+        raise Rejected(f"the approval expired, so {past.name} did not run")
+    if past.state == "asked":
+        raise Waiting
+
+
+def has_expired(step: StepRecord) -> bool:
+    return step.expires_us is not None and step.expires_us < time() * 1e6
+
+
+async def _check_call(ctx: "Context", gates: Gates, argument: Any, *, first: bool) -> None:
+    run, call = ctx.run, (ctx.step.name, ctx.input)
+    if ctx.effect == "write" and ctx.input is not None and first:
+        turns = [turn for turn in run.session.turns.values() if turn.open_steps] if run.session else []
+        earlier = [step for turn in turns if turn.id != run.journal.id for step in turn.open_steps]
+        if call in run.unsettled or any((s.name, s.input) == call and not has_expired(s) for s in earlier):
+            raise DuplicateWrite(
+                f"the same call of {ctx.step.name} is in progress, awaits a decision "
+                "or has an unknown outcome, so it was not run again"
+            )
+    if gates.read_back and first and ctx.cut_off:
+        raise Blocked("the user did not hear all of your last reply: read the details back and ask again")
+    if gates.guard is not None:
+        judge(await _ask(gates.guard, ctx, argument))
+
+
+async def _reserve(ctx: "Context", key: str) -> None:
+    """Take a business key, unless the step that holds it has written or still may.
+
+    Each attempt takes it under a new token, so two that find it free cannot both go on.
+    """
+    run, host = ctx.run, ctx.run.host
+    key = f"{host.settings.app}/{key}" if host.settings.app else key
+    await host.store.flush(run.journal)
+    mine, holder = (run.journal.id, f"{ctx.path}@{run.journal.events}"), None
+    while (holder := await host.store.reserve(key, *mine, holder)) != mine:
+        other, (path, _, since) = holder[0], holder[1].rpartition("@")
+        if (other, path) == (run.journal.id, ctx.path):
+            continue
+        live = (await host.find(other)).live
+        step = read_steps(await host.read(other), live).get(path[: path.rfind("/") + 1], {}).get(path)
+        began = step is not None and step.opened >= int(since)
+        if not (step.writes and step.state in ("failed", "not_happened") if step and began else not live):
+            done = "has been done" if step and step.state in ("finished", "happened") else "has been begun"
+            raise DuplicateWrite(f"{ctx.step.name} {done} for this already, so it was not run again")
+    ctx.once = key
+
+
+_NONE = Gates()

@@ -1,0 +1,204 @@
+"""What a step's function is given: its place in the run, and the way to run steps under it."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from itertools import groupby
+from math import inf
+from time import monotonic
+from typing import Any, NoReturn
+
+from pyharness._core import StepRecord
+from pyharness.errors import HarnessError, LoopDetected, UsageError
+from pyharness.kernel.codec import encode, masked
+from pyharness.kernel.execution import Escalation, Execution, Waiting
+from pyharness.kernel.recall import mismatch
+from pyharness.kernel.step import Effect, Step, perform
+from pyharness.kernel.tool import Runnable, as_runnable
+
+CATCH_UP_SECONDS = 1.0
+
+
+class Context:
+    """Take it as `ctx: Context` in a tool, node, stage, guard or instructions.
+
+    Users rely on `key`, `deps`, `run_id`, `session`, `outputs`, `history`, `cut_off`, `call`, `map` and
+    `escalate`. The rest is one attempt's state, which the kernel keeps here.
+    """
+
+    started = 0.0
+    deadline = inf
+    speak = False  # whether an agent that it calls may speak
+    running = finished = timed_out = abandoned = False
+    error: HarnessError | None = None
+    task: "asyncio.Task[Any] | None" = None  # a write's own
+    once: str | None = None
+    notes: dict[str, Any] | None = None  # recorded with a failure
+    past: dict[str, StepRecord] | None = None  # children that have yet to be replayed
+    _visits: dict[str, int] | None = None
+    _outputs: dict[str, Any] | None = None
+
+    def __init__(self, run: Execution, parent: "Context | None", step: Step, path: str, input: bytes | None):
+        self.run, self.parent, self.step, self.path, self.input = run, parent, step, path, input
+        self.composite = step.composite
+        self.effect: Effect = step.effect
+        if run.recorded and (past := run.recorded.pop(self.prefix, None)):
+            self.past, self.composite, self.effect = past, True, "read"
+
+    @property
+    def key(self) -> str:
+        """The same for each attempt at this step, in any process, and for no other step."""
+        from hashlib import sha256
+
+        return sha256(f"{self.run.journal.id}/{self.path}".encode()).hexdigest()[:32]
+
+    @property
+    def deps(self) -> Any:
+        """What the caller gave as `deps=`. It is never stored, and never shown to a model."""
+        return self.run.deps
+
+    @property
+    def run_id(self) -> str:
+        return self.run.id
+
+    @property
+    def session(self) -> str | None:
+        return self.run.session.name if self.run.session else None
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """By name, the latest typed output of each agent that this step or its ancestors ran."""
+        return (self.parent.outputs if self.parent else {}) | (self._outputs or {})
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The messages before this run, in OpenAI's format."""
+        earlier = [*self.run.history, *(message for turn in self.run.turns for message in turn.messages)]
+        return [json.loads(message) for message in earlier]
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the user missed some of the reply before this run."""
+        session, turns = self.run.session, self.run.turns
+        if session is None or not turns:
+            return False
+        return session.turns.get(
+            turns[-1].id, turns[-1]
+        ).cut_off  # a report may have come since the run began
+
+    def call(self, runnable: Runnable | Callable[..., Any], input: Any = None) -> Coroutine[Any, Any, Any]:
+        """Run an agent, graph, pipeline or function as a step under this one."""
+        target = as_runnable(runnable)
+        return self._call(target, self._visit(target), input, first=True)
+
+    def map(
+        self, runnable: Runnable | Callable[..., Any], items: Iterable[Any], *, limit: int | None = None
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """Call it for each item, at most `limit` at once. The results keep the order of the items."""
+        if limit is not None and limit < 1:
+            raise UsageError(f"limit={limit} would run nothing: give 1 or more")
+        target = as_runnable(runnable)
+        visit = self._visit(target)
+        return self.together(
+            lambda at, item: self._call(target, f"{visit}.{at}", item, at == 0), items, limit
+        )
+
+    def escalate(self, reason: str, *, priority: str = "normal", context: Any = None) -> NoReturn:
+        """End the run by handing it to a person. The run is completed, and its output is the `Escalation`."""
+        data = encode(Escalation(reason, priority, context))
+        stored = json.loads(masked(data, self.run.mask) if self.run.mask else data)
+        raise self.run.stop("completed", escalation=Escalation(**stored))
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.path}/" if self.path else ""
+
+    def child(self, step: Step, index: int | str, input: bytes | None) -> "Context":
+        path = f"{self.path}/{step.name}#{index}" if self.path else f"{step.name}#{index}"
+        return Context(self.run, self, step, path, input)
+
+    def keep(self, child: Step, output: Any) -> None:
+        if child.kind == "agent" and child.codec.annotation is not str:
+            self._outputs = (self._outputs or {}) | {child.name: output}
+
+    def enter(self) -> None:
+        """Become a composite, if the nesting allows it."""
+        run = self.run
+        if self.abandoned:
+            raise asyncio.CancelledError
+        if not self.composite:
+            self.composite = True
+            self.deadline = self.deadline if self.step.timeout else inf
+            run.append("entered", self.step.kind, self.path, b"{}", 0.0)
+        if "/" in self.path or not run.budget.max_depth > 1:
+            names = [part.partition("#")[0] for part in self.path.split("/") if part]
+            if loop := run.host.settings.loops.check_chain([name for name, _ in groupby(names)]):
+                raise run.stop("terminated", LoopDetected(f"{loop.message}. {loop.suggestion}"))
+            if len(names) >= run.budget.max_depth:
+                raise run.stop("terminated", run.budget.exceeded("max_depth", f" in {' → '.join(names)}"))
+
+    async def together(
+        self, work: Callable[[int, Any], Awaitable[Any]], items: Iterable[Any], limit: int | None = None
+    ) -> list[Any]:
+        """Do `work(position, item)` for each item. An error cancels the rest, and none is left running."""
+        pending, results, waiting = enumerate(items), {}, False
+
+        async def worker(first: tuple[int, Any]) -> None:
+            nonlocal waiting
+            entry: tuple[int, Any] | None = first
+            while entry is not None:
+                try:
+                    results[entry[0]] = await work(*entry)
+                except Waiting:
+                    waiting = True
+                entry = None if waiting and self.run.pausing else next(pending, None)
+
+        width = min(limit or self.run.budget.max_fan_out, self.run.budget.max_fan_out)
+        firsts = [entry for _, entry in zip(range(width), pending, strict=False)]
+        await all_or_none([asyncio.create_task(worker(entry)) for entry in firsts])
+        if waiting:
+            raise Waiting
+        return [results[position] for position in range(len(results))]
+
+    def _visit(self, target: Runnable) -> int:
+        visits = self._visits = self._visits or {}
+        visit = visits[target.step.name] = visits.get(target.step.name, -1) + 1
+        return visit
+
+    async def _call(self, target: Runnable, index: int | str, input: Any, first: bool) -> Any:
+        self.enter()
+        if first and self.past:
+            await self._expect(f"{self.prefix}{target.step.name}#{index}")
+        value, data = accept(target, input, self.run)
+        output = await perform(self, target.step, index, value, data)
+        self.keep(target.step, output)
+        return output
+
+    async def _expect(self, path: str) -> None:
+        """A new step waits until the recorded ones are replayed, or a renamed write would run twice."""
+        deadline = monotonic() + CATCH_UP_SECONDS
+        while self.past and path not in self.past:
+            if monotonic() > deadline:
+                raise mismatch(self, f"the step {next(iter(self.past))}", f"the step {path}")
+            await asyncio.sleep(0.001)
+
+
+def accept(target: Runnable, input: Any, run: Execution) -> tuple[Any, bytes]:
+    """An input as the runnable gets it, and as the journal holds it."""
+    value, data = target.accepts.store(input, None)
+    if run.mask is not None:
+        data = masked(data, run.mask)
+        value = target.accepts.restore(data, None)
+    return value, data
+
+
+async def all_or_none(tasks: "list[asyncio.Task[Any]]") -> None:
+    """Wait for tasks. The first error, or a cancellation, ends them all before it is raised."""
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

@@ -1,0 +1,139 @@
+"""The state of a run while it executes, which all its steps share.
+
+Whatever ends a run early goes through `stop`, and reaches its steps as a cancellation. So no policy
+can restart it, and no `except Exception` can swallow it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pyharness._core import Journal, StepRecord
+from pyharness.errors import Cancelled, HarnessError
+from pyharness.kernel.events import EventQueue, RunEvent
+from pyharness.kernel.failures import locate
+from pyharness.kernel.host import Host
+from pyharness.kernel.limits import Budget, Meter
+from pyharness.kernel.sessions import Session, Turn
+
+if TYPE_CHECKING:
+    from pyharness.kernel.context import Context
+
+log = logging.getLogger("pyharness")
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """The outcome of a run that a person must take over."""
+
+    reason: str
+    priority: str = "normal"
+    context: Any = None
+
+
+class Ending(NamedTuple):
+    status: str
+    error: HarnessError | None = None
+    escalation: Escalation | None = None
+
+
+class Waiting(BaseException):
+    """Unwinds a branch that waits for a decision, or is paused. Other branches carry on."""
+
+
+class Execution:
+    journal: Journal
+    append: Callable[[str, str, str, bytes, float], int]
+
+    # What most runs never change.
+    opened = False  # whether the journal has begun
+    ending: Ending | None = None
+    task: "asyncio.Task[Any] | None" = None
+    session: Session | None = None
+    meter: Meter | None = None  # only with a limit on tokens or cost
+    gate: "asyncio.Future[None] | None" = None  # what writes wait for, while the run is speculative
+    committed = True
+    interrupted = False
+    pausing = False
+    overtaken = False  # a later run has joined its session
+    replay_only = False  # a step that is not in the journal is an error
+    claimed_at = 0  # how many events must be stored before this run is known to be the only owner
+    steps = 0
+    deadline = inf
+    afterwards: Callable[[], Coroutine[Any, Any, None]] | None = None  # work off the turn's path
+    _alarm: asyncio.TimerHandle | None = None
+    alarm_at = inf
+
+    def __init__(self, host: Host, run_id: str, budget: Budget, deps: Any, events: EventQueue | None) -> None:
+        self.host, self.id, self.budget, self.deps, self.events = host, run_id, budget, deps, events
+        self.mask = host.settings.mask
+        self.input: Any = None
+        self.history: list[bytes] = []
+        self.turns: list[Turn] = []
+        self.recorded: dict[str, dict[str, StepRecord]] = {}  # steps to replay, by their parent's prefix
+        self.said: list[str] = []  # text delivered that is in no reply of the root agent
+        self.unsettled: set[tuple[str, bytes | None]] = set()
+        self.watched: dict[Context, asyncio.Task[Any]] = {}
+        self.started = self.yielded = monotonic()
+
+    def use(self, journal: Journal) -> None:
+        self.journal, self.append = journal, journal.append
+
+    def stop(
+        self, status: str, error: HarnessError | None = None, escalation: Escalation | None = None
+    ) -> asyncio.CancelledError:
+        """End the run. The first reason stands. Code inside the run raises what this returns."""
+        if self.ending is None:
+            self.ending = Ending(status, error and locate(error, self.id, "", self.mask), escalation)
+            if self.task is not None and self.task is not asyncio.current_task(self.host.loop):
+                self.task.cancel()
+        return asyncio.CancelledError()
+
+    def interrupt(self) -> None:
+        """End the run for a newer message, but not before its own message is in the journal."""
+        self.interrupted = True
+        if self.opened:
+            self.stop("terminated", Cancelled("a newer message interrupted the run"))
+
+    def emit(self, event: RunEvent) -> None:
+        if self.events is not None:
+            self.events.put(event)
+
+    def say(self, text: str) -> None:
+        self.said.append(text)
+        if self.events is not None:
+            self.events.put_text(text)
+
+    def report(self, error: HarnessError) -> None:
+        log.info("%s at step %s of run %s", error.kind, error.step, self.journal.id)
+        if (watch := self.host.settings.watch_errors) is not None:
+            try:
+                watch(error)
+            except Exception:
+                log.exception("watch_errors raised")
+
+    def set_alarm(self, when: float) -> None:
+        """One timer serves the run's deadline and every step's, so a step that is on time costs none."""
+        self.clear_alarm()
+        if when < inf:
+            self.alarm_at, self._alarm = when, self.host.loop.call_later(when - monotonic(), self._ring)
+
+    def clear_alarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm, self.alarm_at = None, inf
+
+    def _ring(self) -> None:
+        now = monotonic()
+        if now >= self.deadline:
+            self.stop("terminated", self.budget.exceeded("max_latency_ms"))
+            return
+        for ctx, task in self.watched.items():
+            if ctx.deadline <= now:
+                ctx.deadline, ctx.timed_out = inf, True
+                task.cancel()
+        self.set_alarm(min([self.deadline, *(ctx.deadline for ctx in self.watched)]))

@@ -1,0 +1,285 @@
+"""The one function that runs a step: replay, limits, admission, the effect's rules and supervision."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal
+
+from pyharness._core import StepRecord, read_steps
+from pyharness.errors import (
+    Cancelled,
+    EmptyReply,
+    HarnessError,
+    OutcomeUnknown,
+    StepTimeout,
+    Terminated,
+    ToolError,
+)
+from pyharness.kernel import admission
+from pyharness.kernel.admission import Gates
+from pyharness.kernel.breakers import Breaker
+from pyharness.kernel.codec import Codec, encode, masked
+from pyharness.kernel.execution import Waiting
+from pyharness.kernel.failures import as_error, describe, locate
+from pyharness.kernel.recall import AGAIN, recall
+from pyharness.kernel.supervision import RETRY, Default, OnError, Policy, respond
+
+if TYPE_CHECKING:
+    from pyharness.kernel.context import Context
+
+Effect = Literal["read", "idempotent", "write"]
+DEFAULT_TIMEOUT = 60.0
+YIELD_SECONDS = 0.001  # the longest that a chain of steps keeps the loop to itself
+_OPENINGS = {effect: b'{"effect":"%b"' % effect.encode() for effect in ("read", "idempotent", "write")}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """Something that can be run as a step, any number of times."""
+
+    kind: str
+    name: str
+    action: "Callable[[Context, Any], Awaitable[Any]]"
+    codec: Codec
+    effect: Effect = "read"
+    composite: bool = False  # known to be one in advance: a function becomes one when it first calls
+    timeout: float | None = None  # None is DEFAULT_TIMEOUT, or no limit for a composite
+    on_error: OnError | None = None
+    guarded: bool = False  # its input stays out of history until a guard has passed it
+    gates: Gates | None = None
+    circuit: str | None = None  # the key of its circuit breaker, if it has one
+    breaker: Breaker | None = None
+
+
+async def perform(
+    parent: "Context",
+    step: Step,
+    index: int | str,
+    argument: Any,
+    input: bytes | None = None,
+    refusal: HarnessError | None = None,
+    hold: bool = False,
+) -> Any:
+    """Run a step, or return what the journal holds of it.
+
+    `input` is recorded, and compared on resume. A `refusal` is recorded in place of running it. With
+    `hold` it may ask for approval, and goes no further.
+    """
+    run = parent.run
+    ctx = parent.child(step, index, input)
+    past = parent.past.pop(ctx.path, None) if parent.past else None
+    if past is not None and (value := recall(ctx, past, argument)) is not AGAIN:
+        return value
+    if ctx.finished:  # a derived output: the children give it again
+        return await step.action(ctx, argument)
+    if run.ending or run.pausing or run.replay_only or run.steps >= run.budget.max_steps:
+        admission.check_run(ctx, new=past is None)
+    if past is None:
+        run.steps += 1
+    attempts = past.attempts if past else 0
+
+    while True:
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            if refusal or hold or step.gates or ctx.effect != "read" or run.claimed_at or run.host.circuits:
+                await admission.admit(ctx, argument, past, refusal, hold)
+            now = ctx.started = monotonic()
+            if now >= run.deadline:
+                raise run.stop("terminated", run.budget.exceeded("max_latency_ms"))
+            if ctx.input is not None or ctx.effect != "read" or ctx.composite:
+                _record_start(ctx)
+            if now - run.yielded > YIELD_SECONDS:
+                await asyncio.sleep(0)
+                run.yielded = monotonic()
+            deadline = ctx.deadline = now + (step.timeout or (inf if ctx.composite else DEFAULT_TIMEOUT))
+            if deadline < run.alarm_at:
+                run.set_alarm(deadline)
+            run.watched[ctx] = task
+            if ctx.effect == "read":
+                return await _attempt(ctx, argument)
+            return await _write(ctx, argument)
+        except asyncio.CancelledError as cancellation:
+            error = _cut_short(ctx, task, cancellation)
+        except HarnessError as failure:
+            error = failure if ctx.error is failure else _fail(ctx, failure)
+        finally:
+            run.watched.pop(ctx, None)
+            if ctx.timed_out:
+                task.uncancel()
+            if run.host.circuits and step.circuit:
+                _tell_breaker(ctx)
+
+        attempts += 1
+        error.attempts = max(error.attempts, attempts)
+        if error.step == ctx.path:
+            run.report(error)
+        if isinstance(error, Terminated) or run.ending:
+            raise run.stop("terminated", error)
+        default: Policy = "escalate" if step.composite or step.effect == "write" else RETRY
+        response = respond(step.on_error, default, error)
+        if refusal or not isinstance(response, float):
+            return _give_up(ctx, argument, error, response)
+        past = await _restart(ctx, error, response)
+        ctx = parent.child(step, index, input)
+
+
+def _record_start(ctx: "Context") -> None:
+    payload = _OPENINGS[ctx.effect]
+    if ctx.once is not None:
+        payload += b',"once":%b' % encode(ctx.once)
+    payload += b"}" if ctx.input is None else b',"input":%b}' % ctx.input
+    ctx.run.append("started", ctx.step.kind, ctx.path, payload, 0.0)
+
+
+async def _attempt(ctx: "Context", argument: Any) -> Any:
+    """Call the step's action, and record its outcome."""
+    step, run = ctx.step, ctx.run
+    ctx.running = True
+    try:
+        value = await step.action(ctx, argument)
+        if run.mask is not None and not step.codec.derived:
+            value = step.codec.load(masked(step.codec.dump(step.codec.check(value)), run.mask))
+        value, payload = step.codec.store(value, argument)
+    except Exception as raised:
+        error = _fail(ctx, raised)
+    else:
+        run.append("finished", step.kind, ctx.path, payload, monotonic() - ctx.started)
+        ctx.finished = True
+        return value
+    raise error
+
+
+async def _write(ctx: "Context", argument: Any) -> Any:
+    """Store the start, then run the step in a task of its own, which no cancellation reaches."""
+    run, host, session = ctx.run, ctx.run.host, ctx.run.session
+    await host.store.flush(run.journal)
+
+    async def settle() -> Any:
+        try:
+            if run.ending or ctx.abandoned:
+                raise _fail(ctx, Cancelled("the step was cancelled before it began"))
+            return await _attempt(ctx, argument)
+        except asyncio.CancelledError as cancellation:
+            if ctx.composite:
+                raise
+            raise _fail(ctx, cancellation) from None
+        finally:
+            del writes[task]
+            if not writes:
+                del host.writes[run.journal.id]
+            if session is not None:
+                del session.writes[task]
+                if ctx.abandoned:
+                    session.update(run.journal)
+            await host.release(run.journal, flush=False)
+
+    host.hold(run.journal)
+    task = ctx.task = host.spawn(settle())
+    writes = host.writes.setdefault(run.journal.id, {})
+    writes[task] = ctx.path
+    if session is not None:
+        session.writes[task] = run.journal.id
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        ctx.abandoned = True
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        if ctx.composite:
+            task.cancel()
+            await asyncio.wait([task])
+        raise
+
+
+def _cut_short(
+    ctx: "Context", task: "asyncio.Task[Any]", cancellation: asyncio.CancelledError
+) -> HarnessError:
+    """The failure of a step that timed out, or that cancelled itself. A real cancellation goes on up."""
+    run, settled = ctx.run, ctx.finished or ctx.error is not None
+    if run.ending is None and task.cancelling() == ctx.timed_out:
+        if not ctx.timed_out:
+            return _fail(ctx, cancellation)
+        limit = ctx.step.timeout or DEFAULT_TIMEOUT
+        timeout = StepTimeout(f"{ctx.step.name} took longer than its timeout= of {limit:g} s")
+        return locate(timeout, run.id, ctx.path, run.mask) if settled else _fail(ctx, timeout)
+    # A write that has its task records its own outcome.
+    if ctx.started and not settled and (ctx.task is None or ctx.composite):
+        _fail(ctx, Cancelled(f"{ctx.step.name} was cancelled"))
+    raise cancellation
+
+
+def _fail(ctx: "Context", raised: BaseException) -> HarnessError:
+    """Record why a step failed, as the error that its parent sees."""
+    run, name = ctx.run, ctx.step.name
+    error = as_error(raised, name, run.id)
+    began = ctx.running and ctx.effect == "write" and not ctx.composite
+    if began and not isinstance(error, ToolError):
+        cause = error
+        error = OutcomeUnknown(
+            f"{cause.message}; it may or may not have taken effect, and must not be repeated"
+        )
+        error.detail, error.__cause__ = cause.detail, cause.__cause__ or cause
+        run.unsettled.add((name, ctx.input))
+    error.spoken = error.spoken or "text" in (ctx.notes or ())
+    fields = {"error": describe(locate(error, run.id, ctx.path, run.mask)), **(ctx.notes or {})}
+    payload = encode(fields)
+    if run.mask is not None:
+        payload = masked(payload, run.mask) if ctx.notes else payload
+    if not ctx.started and ctx.input is not None:
+        payload = b'%b,"input":%b}' % (payload[:-1], ctx.input)
+    run.append("failed", ctx.step.kind, ctx.path, payload, monotonic() - ctx.started if ctx.started else 0.0)
+    ctx.error = error
+    return error
+
+
+def _is_fault(error: HarnessError | None) -> bool:
+    """Whether the tool or the server is to blame, and not the request."""
+    faulty = error is not None and (error.retryable or isinstance(error, OutcomeUnknown))
+    return faulty and not isinstance(error, EmptyReply)
+
+
+def _tell_breaker(ctx: "Context") -> None:
+    assert ctx.step.circuit is not None
+    circuits = ctx.run.host.circuits
+    if _is_fault(ctx.error):
+        circuits.probe_failed(ctx.step.circuit, ctx.step.breaker or ctx.run.host.settings.breaker, ctx)
+    else:
+        answered = ctx.finished or (ctx.running and not isinstance(ctx.error, Cancelled | None))
+        circuits.leave(ctx.step.circuit, ctx, answered=answered)
+
+
+def _give_up(ctx: "Context", argument: Any, error: HarnessError, response: object) -> Any:
+    step, run = ctx.step, ctx.run
+    if step.circuit and error.step == ctx.path and _is_fault(error):
+        run.host.circuits.failed(step.circuit, step.breaker or run.host.settings.breaker)
+    if response == "abort":
+        raise run.stop("failed", error)
+    if response == "ignore":
+        value, payload = step.codec.ignored(argument)
+    elif isinstance(response, Default):
+        value, payload = step.codec.store(response.value, argument)
+    else:
+        raise error
+    run.append("fell_back", step.kind, ctx.path, payload, 0.0)
+    return value
+
+
+async def _restart(ctx: "Context", error: HarnessError, delay: float) -> StepRecord | None:
+    """Wait to try again. A composite is resumed: what its children finished is not done twice."""
+    run = ctx.run
+    run.append("restarted", ctx.step.kind, ctx.path, encode({"error": describe(error), "delay": delay}), 0.0)
+    await asyncio.sleep(delay)
+    if run.pausing:
+        raise Waiting
+    if not ctx.composite and not ctx.step.gates:
+        return None
+    writes = run.host.writes.get(run.journal.id, {})
+    if left_running := [task for task, path in writes.items() if path.startswith(ctx.prefix)]:
+        await asyncio.wait(left_running, timeout=DEFAULT_TIMEOUT)
+    recorded = read_steps(run.journal.data(), True)
+    run.recorded.update(
+        {prefix: steps for prefix, steps in recorded.items() if prefix.startswith(ctx.prefix)}
+    )
+    return recorded[ctx.parent.prefix if ctx.parent else ""].get(ctx.path)
