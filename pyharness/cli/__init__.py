@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from pyharness import HarnessError, __version__
-from pyharness.cli import doctor
+from pyharness.cli import chat, demo, doctor, runs
 from pyharness.cli.terminal import safe
 from pyharness.errors import UsageError
 
@@ -19,7 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"pyharness {__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (doctor,):
+    for module in (
+        demo,
+        chat,
+        runs,
+        doctor,
+    ):
         module.register(verbs)
     args = parser.parse_args(argv)
     try:

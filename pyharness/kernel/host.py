@@ -31,6 +31,13 @@ class Settings:
     watch_errors: Callable[[HarnessError], object] | None
 
 
+async def find_run(store: Store, run_id: str) -> RunInfo:
+    info = await store.find(run_id)
+    if info is None:
+        raise UsageError(f"there is no run {run_id!r} in this store: `pyharness runs` lists them")
+    return info
+
+
 class Host:
     """Lives on one event loop."""
 
@@ -58,10 +65,7 @@ class Host:
         return task
 
     async def find(self, run_id: str) -> RunInfo:
-        info = await self.store.find(run_id)
-        if info is None:
-            raise UsageError(f"there is no run {run_id!r} in this store: `pyharness runs` lists them")
-        return info
+        return await find_run(self.store, run_id)
 
     async def read(self, run: str) -> bytes:
         """A run's events, with those that this process has yet to flush."""
