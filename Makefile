@@ -66,3 +66,17 @@ LIVE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pyharness/live
 test-live: build
 	PYTHON=$(abspath $(BIN)/python) tests/live/setup.sh "$(LIVE)"
 	PYHARNESS_LIVE="$(LIVE)" $(BIN)/pytest -q -rs tests/live
+
+# Every extra, against the real package. For one: make test-services EXTRAS=livekit TESTS=tests/services/test_livekit.py
+SERVICES ?= .venv-services
+EXTRAS ?=
+TESTS ?= tests/services
+
+$(SERVICES)/.ready: pyproject.toml
+	$(call environment,$(SERVICES),services)
+
+.PHONY: test-services
+test-services: build $(SERVICES)/.ready
+	$(SERVICES)/bin/python -m tools.extras $(EXTRAS)
+	$(SERVICES)/bin/mypy --cache-dir $(SERVICES)/mypy
+	$(SERVICES)/bin/pytest -q $(TESTS) $(ARGS)
