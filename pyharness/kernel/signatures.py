@@ -34,7 +34,7 @@ class Signature:
             )
         if any(p.name == skip and p.kind is p.POSITIONAL_ONLY for p in named):
             raise UsageError(f"{self.name} gets its context by name: move `{skip}` after the `/`")
-        self._returns = inspect.signature(function).return_annotation
+        self._returns = _signature(function).return_annotation
         self.namespace = _namespace(target)
         self.parameters = [self._resolve(p) for p in named if p.name != skip and p.name not in bound]
         if "__doc__" in getattr(function, "__dict__", ()):
