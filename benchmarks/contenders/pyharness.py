@@ -9,7 +9,7 @@ from pyharness import Agent, Budget, Endpoint, Harness, Text, tool
 from ..fixture import INSTRUCTIONS, STEPS, Ask, ChatSetup, Play, RallySetup, State, hit
 
 IMPORTS = "from pyharness import Agent, Endpoint, Harness, tool"
-BUDGET = Budget(max_steps=2 * STEPS, max_tokens=100_000, max_latency_ms=60_000)
+BUDGET = Budget(max_steps=2 * STEPS, max_tokens=1_000_000, max_latency_ms=60_000)
 
 
 def agent_for(setup: ChatSetup) -> Agent:
