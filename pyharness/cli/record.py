@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 from pyharness import audit
+from pyharness.cli.stores import opened
 from pyharness.cli.terminal import safe
-from pyharness.journal import Store, open_store
 
 
 def register(verbs: "argparse._SubParsersAction[Any]") -> None:
@@ -75,15 +75,6 @@ def _age(text: str) -> timedelta:
     return int(text[:-1]) * timedelta(hours=24 if text.endswith("d") else 1)
 
 
-@contextlib.asynccontextmanager
-async def _opened(target: str, *, key: str | None = None, create: bool = False) -> AsyncIterator[Store]:
-    store = open_store(target, key=key, create=create)
-    try:
-        yield store
-    finally:
-        await store.close()
-
-
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int], None] | None]:
     """Counts events on one line of a terminal, and clears it."""
@@ -112,7 +103,7 @@ async def _verify(args: argparse.Namespace) -> int:
 
 
 async def _anchor(args: argparse.Namespace) -> int:
-    async with _opened(args.store) as store:
+    async with opened(args.store) as store:
         with _progress() as progress:
             runs = await audit.anchor(
                 store, args.file, key=args.key, previous=args.previous, progress=progress
@@ -124,7 +115,7 @@ async def _anchor(args: argparse.Namespace) -> int:
 
 
 async def _export(args: argparse.Namespace) -> int:
-    async with _opened(args.store) as store:
+    async with opened(args.store) as store:
         with _progress() as progress:
             runs = await audit.export_archive(
                 store, args.file, session=args.session, run=args.run_id, progress=progress
@@ -134,7 +125,7 @@ async def _export(args: argparse.Namespace) -> int:
 
 
 async def _import(args: argparse.Namespace) -> int:
-    async with _opened(args.store, create=True) as store:
+    async with opened(args.store, create=True) as store:
         with _progress() as progress:
             runs = await audit.import_archive(store, args.file, keys=args.key, progress=progress)
     print(
@@ -145,7 +136,7 @@ async def _import(args: argparse.Namespace) -> int:
 
 
 async def _erase(args: argparse.Namespace) -> int:
-    async with _opened(args.store, key=args.key) as store:
+    async with opened(args.store, key=args.key) as store:
         runs = await store.erase(session=args.session, run=args.run_id, older_than=args.older_than)
     if not runs and args.older_than is None:
         print(

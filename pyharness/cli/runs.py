@@ -2,14 +2,12 @@
 
 import argparse
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from pyharness._core import RunInfo, read_events, read_run
+from pyharness.cli.stores import opened
 from pyharness.cli.terminal import safe
 from pyharness.cli.timeline import timeline
-from pyharness.journal import Store, open_store
 from pyharness.kernel.host import find_run
 from pyharness.kernel.limits import Usage
 from pyharness.kernel.result import Status, moment, pending_in, usage_in
@@ -33,17 +31,8 @@ def register(verbs: "argparse._SubParsersAction[argparse.ArgumentParser]") -> No
     parser.set_defaults(run=show)
 
 
-@asynccontextmanager
-async def reading(target: str) -> AsyncIterator[Store]:
-    store = open_store(target, create=False)
-    try:
-        yield store
-    finally:
-        await store.close()
-
-
 async def list_runs(args: argparse.Namespace) -> int:
-    async with reading(args.store) as store:
+    async with opened(args.store) as store:
         runs = await store.runs(statuses=args.status, session=args.session, limit=args.limit or None)
     if args.json:
         print(json.dumps([_described(info) for info in runs], indent=2))
@@ -64,7 +53,7 @@ async def list_runs(args: argparse.Namespace) -> int:
 
 
 async def show(args: argparse.Namespace) -> int:
-    async with reading(args.store) as store:
+    async with opened(args.store) as store:
         newest = await store.runs(limit=1) if args.run_id is None else []
         info = newest[0] if newest else await find_run(store, args.run_id or "newest")
         [record] = await store.read([info.id])
