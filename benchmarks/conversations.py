@@ -15,7 +15,7 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import Any
 
-from pyharness import Agent, Harness, Tool
+from pyharness import Agent, Harness, LoopDetector, Tool
 from pyharness.testing import Call, ScriptedEndpoint
 
 Json = dict[str, Any]
@@ -57,7 +57,7 @@ def difference(found: list[Json], recorded: list[Json]) -> str | None:
     return None
 
 
-async def play(harness: Harness, conversation: Json) -> str | None:
+async def play(harness: Harness, conversation: Json, *, polling: bool) -> str | None:
     """Why the conversation did not match, as "cause: details", if it did not."""
     recorded = transcript(conversation["messages"])
     results = deque(message["content"] for message in recorded if message["role"] == "tool")
@@ -77,34 +77,38 @@ async def play(harness: Harness, conversation: Json) -> str | None:
     with ScriptedEndpoint(
         [reply(message) for message in recorded if message["role"] == "assistant"]
     ) as server:
-        agent = Agent("recorded", server.endpoint, instructions=instructions, tools=tools)
+        loops = LoopDetector(polling=[each["function"]["name"] for each in conversation["tools"] if polling])
+        agent = Agent("recorded", server.endpoint, instructions=instructions, tools=tools, loops=loops)
         for question in [message["content"] for message in recorded if message["role"] == "user"]:
             result = await harness.run(agent, question, session=conversation["id"])
             if result.status != "completed":
                 return f"{type(result.error).__name__}: the run is {result.status}: {result.error}"
             found += result.messages
     if fault := difference(found, recorded) or difference(server.requests[-1]["messages"], recorded[:-1]):
-        return fault
+        return f"a call was refused: {fault}" if results else fault
     return None if made == calls_in(recorded) else "tools: they were not called as the transcript says"
 
 
-async def play_all(conversations: list[Json]) -> dict[str, str]:
+async def play_all(conversations: list[Json], *, polling: bool) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         async with Harness(Path(folder, "runs.db")) as harness:
-            return {each["id"]: fault for each in conversations if (fault := await play(harness, each))}
+            faults = {each["id"]: await play(harness, each, polling=polling) for each in conversations}
+    return {name: fault for name, fault in faults.items() if fault}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.conversations", description=__doc__)
     parser.add_argument("file", type=Path)
-    path = parser.parse_args().file
+    parser.add_argument("--allow-loops", action="store_true", help="let the recorded model repeat itself")
+    options = parser.parse_args()
+    path = options.file
     try:
         conversations = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
         calls = sum(len(calls_in(conversation["messages"])) for conversation in conversations)
     except (OSError, ValueError, LookupError, TypeError) as error:
         parser.error(f"{path} is not a file of conversations: {error!r}")
     start = time.monotonic()
-    faults = asyncio.run(play_all(conversations))
+    faults = asyncio.run(play_all(conversations, polling=options.allow_loops))
     for name, fault in faults.items():
         print(f"{name}: {fault}")
     for cause, count in Counter(fault.partition(":")[0] for fault in faults.values()).items():
