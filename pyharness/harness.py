@@ -164,7 +164,7 @@ class Harness:
     async def pending(self, run_id: str | None = None) -> list[Pending]:
         """What awaits a decision in one run, or in all."""
         host, found = self._host, []
-        for info in await self.store.runs() if run_id is None else [await host.find(run_id)]:
+        for info in await self.store.pending() if run_id is None else [await host.find(run_id)]:
             found += pending_in(read_run(await host.read(info.id), info.live), info.alias or info.id)
         return found
 

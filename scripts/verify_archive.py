@@ -38,10 +38,22 @@ def is_signed(key, message, signature):
         )
 
 
+def follow_pending(pending, type_, path, payload):
+    if type_ == "asked" or (type_ == "started" and payload.startswith(b'{"effect":"write"')):
+        pending[path] = type_
+    elif type_ == "terminated":
+        for asked in [path for path in pending if pending[path] == "asked"]:
+            del pending[asked]
+    elif type_ in ("entered", "finished", "decided") or (
+        type_ == "failed" and not payload.startswith(b'{"error":{"kind":"unknown"')
+    ):
+        pending.pop(path, None)
+
+
 def check_run(row, lines, keys):
     head = hashlib.sha256(f"pyharness-run/1 {row['run']}".encode()).digest()
     found = {"run": row["run"], "alias": None, "session": None, "position": None, "erased": False}
-    count, sealed, bare, held = 0, 0, 0, {}
+    count, sealed, bare, held, pending = 0, 0, 0, {}, {}
     for line in lines:
         if event := EVENT.fullmatch(line):
             header, link, salt, payload = event.groups()
@@ -66,6 +78,8 @@ def check_run(row, lines, keys):
                 held.pop(path, None)
             elif type_ == "started" and payload and (once := json.loads(payload).get("once")):
                 held[path] = once
+            if payload:
+                follow_pending(pending, type_, path, payload)
         elif line.startswith(b'{"business_key":'):
             key = json.loads(line)
             need(not found["erased"], "it was erased, and holds a business key")
@@ -85,7 +99,7 @@ def check_run(row, lines, keys):
             sealed = count
     need(sealed == count, f"no seal covers event {sealed}")
     need(bare == (count - 1 if found["erased"] and payload else 0), "the payloads disagree with the erasures")
-    need(found == row and not held, "its row disagrees with its events")
+    need(found | {"pending": bool(pending)} == row and not held, "its row disagrees with its events")
 
 
 def check(archive, key_files):

@@ -40,7 +40,9 @@ async def fill(store):
     for position in range(2):
         await completed(store, f"turn-{position}", "call-1", position, writes=2)
     await completed(store, once="order-7", text='é "quoted" \\ \n', writes=1)
-    await store.flush(started(store, "unfinished"), release=True)
+    unfinished = started(store, "unfinished")
+    unfinished.append("started", "tool", "pay#0", b'{"effect":"write"}')
+    await store.flush(unfinished, release=True)
     await completed(store, "gone", "call-2", writes=1)
     await store.erase(session="call-2")
 

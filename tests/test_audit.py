@@ -181,6 +181,7 @@ def replacing(old, new):
         ("UPDATE runs SET status = 'failed'", None, "status"),
         ("UPDATE runs SET name = 'other'", None, "name"),
         ("UPDATE runs SET erased = 1", None, "erased"),
+        ("UPDATE runs SET pending = 1", None, "pending"),
     ],
 )
 async def test_tampering_is_named_by_run_and_event(run, statement, event, reason):

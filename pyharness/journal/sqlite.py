@@ -79,6 +79,10 @@ class SqliteStore:
         with self._reading:
             return self._db.runs(statuses, session, limit)
 
+    async def pending(self) -> list[RunInfo]:
+        with self._reading:
+            return self._db.pending()
+
     async def session(self, name: str, since: int) -> tuple[str | None, int, list[RunInfo]]:
         with self._reading:
             return self._db.session(name, since)

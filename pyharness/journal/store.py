@@ -39,6 +39,9 @@ class Store(Protocol):
     ) -> list[RunInfo]:
         """Runs, newest first."""
 
+    async def pending(self) -> list[RunInfo]:
+        """The runs that have a request for approval or a write with no known outcome, oldest first."""
+
     async def session(self, name: str, since: int) -> tuple[str | None, int, list[RunInfo]]:
         """The id of a session's first run, its version, and the runs that changed after version `since`.
 

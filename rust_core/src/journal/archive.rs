@@ -98,6 +98,7 @@ pub fn erasure(row: Row, lines: &[u8], reason: &str, signer: Option<&Signer>) ->
         events: chain.events as i64,
         head: chain.head(),
         erased: true,
+        pending: false,
         ..row
     };
     Ok((row, (data, seal)))

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::chain::Chain;
 use super::event::{self, Event};
+use super::pending::Pending;
 use super::seal::{self, Seal, Trust};
 use super::{Error, Result};
 use crate::lifecycle::Status;
@@ -25,6 +26,7 @@ pub struct Row {
     pub events: i64,
     pub head: String,
     pub erased: bool,
+    pub pending: bool,
 }
 
 /// What is wrong with a run, and the first event that it touches.
@@ -44,6 +46,7 @@ pub struct Check {
     pub row: Row,
     pub chain: Chain,
     pub status: Status,
+    pub pending: Pending,
     /// Where the last seal ends.
     pub sealed: u64,
 
@@ -54,8 +57,8 @@ pub struct Check {
 
 impl Check {
     pub fn new(row: Row) -> Check {
-        let (chain, status) = (Chain::new(&row.id), Status::Idle);
-        Check { row, chain, status, sealed: 0, first_bare: None, first_whole: None, erased: false }
+        let (chain, status, pending) = (Chain::new(&row.id), Status::Idle, Pending::default());
+        Check { row, chain, status, pending, sealed: 0, first_bare: None, first_whole: None, erased: false }
     }
 
     /// Checks a stored run that is about to be added to. `signing` says whether that will be sealed.
@@ -98,6 +101,9 @@ impl Check {
         if let Some(status) = Status::set_by(event.r#type, event.kind) {
             self.status.check_move(status).or_else(|error| fault(seq, error.to_string()))?;
             self.status = status;
+        }
+        if let Some(payload) = event.payload {
+            self.pending.follow(event.r#type, event.path, payload);
         }
         self.erased = (event.kind, event.r#type) == ("run", "erased");
         match event.payload {
@@ -151,6 +157,7 @@ impl Check {
         agree("head", self.row.head.as_str(), &self.chain.head())?;
         agree("status", self.row.status.as_str(), self.status.name())?;
         agree("updated_us", self.row.updated_us as u64, self.chain.time_us)?;
+        agree("pending", self.row.pending, self.pending.any())?;
         agree("erased", self.row.erased, self.erased)
     }
 }

@@ -5,6 +5,7 @@ pub mod chain;
 pub mod check;
 pub mod event;
 pub mod outbox;
+pub mod pending;
 pub mod run;
 pub mod seal;
 pub mod signal;

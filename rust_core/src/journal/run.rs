@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::chain::{Chain, Entry, now_us};
 use super::check::{Check, Row};
 use super::outbox::Outbox;
+use super::pending::Pending;
 use super::signal::Waiter;
 use super::{Error, Result, event, lock, random};
 use crate::lifecycle::Status;
@@ -22,6 +23,7 @@ struct State {
     row: Row,
     chain: Chain,
     status: Status,
+    pending: Pending,
     epoch: i64,
     data: Vec<u8>,
     /// How many bytes and events the writer has taken.
@@ -113,13 +115,14 @@ impl Journal {
     }
 
     fn new(outbox: &Arc<Outbox>, check: Check, data: Vec<u8>, epoch: i64, foreground: bool) -> Arc<Journal> {
-        let (id, Check { row, chain, status, .. }) = (check.row.id.clone(), check);
+        let (id, Check { row, chain, status, pending, .. }) = (check.row.id.clone(), check);
         let state = State {
             taken: (data.len(), chain.events),
             stored: chain.events,
             row,
             chain,
             status,
+            pending,
             epoch,
             data,
             foreground,
@@ -190,6 +193,7 @@ impl Journal {
         }
         self.enqueue(state, false)?;
         state.chain.write(entry, &mut state.data)?;
+        state.pending.follow(entry.r#type, entry.path, entry.payload);
         if seq == 0 {
             (state.row.name, state.row.created_us) = (entry.path.into(), state.chain.time_us as i64);
         }
@@ -237,6 +241,8 @@ impl Journal {
         state.taken = (state.data.len(), events);
         let (status, head, updated_us) =
             (state.status.name().into(), state.chain.head(), state.chain.time_us as i64);
+        state.moved |= state.row.pending != state.pending.any();
+        state.row.pending = state.pending.any();
         let at_work = state.foreground || state.status.is_executing();
         Some(Batch {
             journal: self.clone(),

@@ -118,6 +118,10 @@ impl Sqlite {
         self.query(py, small, |reader| reader.runs(&statuses, session, limit)).map(infos)
     }
 
+    fn pending(&self, py: Python<'_>) -> PyResult<Vec<RunInfo>> {
+        self.query(py, false, |reader| reader.pending()).map(infos)
+    }
+
     fn session(&self, name: &str, since: i64) -> PyResult<(Option<String>, i64, Vec<RunInfo>)> {
         let (first, version, changed) = self.0.read(|reader| reader.session(name, since))?;
         Ok((first, version, infos(changed)))

@@ -242,7 +242,7 @@ impl<'a> Step<'a> {
             "failed" => {
                 let fields: Fields = parse(payload)?;
                 let kind = fields.error.map(|error| error.kind).unwrap_or_default();
-                self.state = if kind == "unknown" { State::Unknown } else { State::Failed };
+                self.state = if kind == "unknown" && self.writes { State::Unknown } else { State::Failed };
                 self.input = fields.input.map(|input| input.get().as_bytes()).or(self.input);
                 (self.failure, self.retry) = (Some(payload), kind == "cancelled");
                 self.attempts += u32::from(!self.retry);

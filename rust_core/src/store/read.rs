@@ -37,9 +37,10 @@ impl Reader<'_> {
                 events: at.get(8)?,
                 head: at.get(9)?,
                 erased: at.get(10)?,
+                pending: at.get(11)?,
             };
-            let live = at.get::<_, Option<String>>(11)?.is_some_and(|owner| self.owner.is_alive(&owner));
-            Ok(Held { row, live, epoch: at.get(12)? })
+            let live = at.get::<_, Option<String>>(12)?.is_some_and(|owner| self.owner.is_alive(&owner));
+            Ok(Held { row, live, epoch: at.get(13)? })
         })?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
@@ -67,6 +68,10 @@ impl Reader<'_> {
             &clause,
             (session, serde_json::Value::from(statuses).to_string(), limit.map_or(-1, i64::from)),
         )
+    }
+
+    pub fn pending(&self) -> Result<Vec<Held>> {
+        self.rows("INDEXED BY runs_pending WHERE pending ORDER BY id", [])
     }
 
     pub fn session(&self, name: &str, since: i64) -> Result<(Option<String>, i64, Vec<Held>)> {

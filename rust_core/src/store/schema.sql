@@ -11,6 +11,7 @@ CREATE TABLE runs (
     events INTEGER NOT NULL,
     head TEXT NOT NULL,
     erased INTEGER NOT NULL,
+    pending INTEGER NOT NULL,    -- it has a request for approval, or a write with no known outcome
     owner TEXT,
     epoch INTEGER NOT NULL,      -- rises whenever the run is claimed or its owner is fenced off
     executing INTEGER NOT NULL,  -- keeps other owners out of the session
@@ -22,6 +23,7 @@ CREATE UNIQUE INDEX runs_by_alias ON runs (alias) WHERE alias IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_position ON runs (session, position) WHERE session IS NOT NULL;
 CREATE INDEX runs_by_version ON runs (session, version) WHERE position IS NOT NULL;
 CREATE INDEX runs_executing ON runs (session) WHERE executing;
+CREATE INDEX runs_pending ON runs (id) WHERE pending;
 CREATE INDEX runs_unfinished ON runs (status) WHERE status <> 'completed';
 
 -- The events that one flush stored for one run. No row is ever deleted, so no cursor is used twice.

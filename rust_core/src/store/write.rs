@@ -45,12 +45,24 @@ impl Writer<'_> {
 
     /// Adds a run to the index. Its segment must be the next one stored.
     pub fn insert(&self, row: &Row, owner: Option<&str>, executing: bool) -> Result<()> {
-        let sql = "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, 0, ?13,
+        let sql = "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, 0, ?14,
                    (SELECT ifnull(max(cursor), 0) + 1 FROM segments)) ON CONFLICT DO NOTHING";
-        let Row { id, alias, name, status, session, position, created_us, updated_us, events, head, erased } =
+        let Row { id, alias, name, status, session, position, created_us, updated_us, events, head, .. } =
             row;
         let values = params![
-            id, alias, name, status, session, position, created_us, updated_us, events, head, erased, owner,
+            id,
+            alias,
+            name,
+            status,
+            session,
+            position,
+            created_us,
+            updated_us,
+            events,
+            head,
+            row.erased,
+            row.pending,
+            owner,
             executing
         ];
         match execute(self.0.db, sql, values)? {
@@ -71,8 +83,9 @@ impl Writer<'_> {
             return Err(Error::Conflict(format!("run {id} has been taken over by another owner")));
         }
         let Some((owner, executing)) = moved else { return Ok(()) };
-        let sql = "UPDATE runs SET status = ?2, position = ?3, owner = ?4, executing = ?5 WHERE id = ?1";
-        execute(db, sql, (id, status, position, owner, executing)).map(drop)
+        let sql = "UPDATE runs SET status = ?2, position = ?3, owner = ?4, executing = ?5, pending = ?6
+                   WHERE id = ?1";
+        execute(db, sql, (id, status, position, owner, executing, row.pending)).map(drop)
     }
 
     pub fn segment(&self, run: &str, data: &[u8], seal: Option<&str>) -> Result<()> {
