@@ -22,7 +22,16 @@ from . import sbom
 from .offline import build_wheel, sha256
 from .wheels import ROOT, VENDOR, Target, download, drift, pinned, pyproject, wheels_in
 
-_TOP = ["README.md", "SECURITY.md", "benchmarks", "docs", "examples", "tools/offline.py", "tools/python.sh"]
+_TOP = [
+    "README.md",
+    "SECURITY.md",
+    "benchmarks",
+    "docs",
+    "examples",
+    "scripts",
+    "tools/offline.py",
+    "tools/python.sh",
+]
 _SOURCE = ["Cargo.lock", "Cargo.toml", "README.md", "pyharness", "pyproject.toml", "rust_core", "tests"]
 _USE_VENDORED_CRATES = """\
 [source.crates-io]
