@@ -136,6 +136,27 @@ class Tap:
     def flush_seconds(self) -> float: ...
 
 @final
+class Tally:
+    def render(self) -> str:
+        """Its counts, in Prometheus's text format."""
+
+@final
+class SpanQueue:
+    def __new__(cls, max_bytes: int, content: bool, beginnings: bool) -> SpanQueue: ...
+    def take(self) -> tuple[int, bytes] | None:
+        """The oldest batch: how many spans ended in it, and OTLP/JSON spans with commas between them."""
+
+    def drop(self, spans: int) -> None: ...
+    @property
+    def dropped(self) -> int: ...
+
+@final
+class Fold:
+    def __new__(cls, tap: Tap, tallies: list[Tally], queues: list[SpanQueue]) -> Fold: ...
+    def catch_up(self) -> None:
+        """Make spans of what the tap holds, without the GIL, for each tally and queue."""
+
+@final
 class Signer:
     @staticmethod
     def from_pem(pem: str) -> Signer: ...

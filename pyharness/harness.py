@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from pyharness._core import LoopDetector, RunInfo, encode_history, read_run
 from pyharness.errors import HarnessError, Unstorable, UsageError
@@ -24,6 +24,9 @@ from pyharness.kernel.sessions import EXECUTING, OnBusy, session_name
 from pyharness.kernel.snapshot import Snapshot
 from pyharness.kernel.tool import Runnable, as_runnable
 from pyharness.model import Endpoint
+
+if TYPE_CHECKING:
+    from pyharness.observe.pump import Observer
 
 T = TypeVar("T")
 Target = Runnable | Callable[..., Any]
@@ -55,6 +58,7 @@ class Harness:
         mask: Mask | None = None,
         session_ttl: float | None = None,
         watch_errors: Callable[[HarnessError], object] | None = None,
+        observers: "Sequence[Observer]" = (),
     ) -> None:
         self._owns_store = isinstance(store, str | os.PathLike)
         if isinstance(store, str | os.PathLike):
@@ -62,6 +66,11 @@ class Harness:
         elif key is not None:
             raise UsageError("with a store of your own, give key= to that store")
         self.store: Store = store
+        self._pump = None
+        if observers:
+            from pyharness.observe.pump import Pump
+
+            self._pump = Pump(store, observers)
         self._settings = Settings(
             app=app,
             breaker=breaker or Breaker(),
@@ -69,6 +78,7 @@ class Harness:
             mask=mask,
             session_ttl=session_ttl,
             watch_errors=watch_errors,
+            trace_context=self._pump.trace_context if self._pump else None,
         )
         self._closed = False
         self._reset()
@@ -98,6 +108,8 @@ class Harness:
                 "the harness serves another event loop: use run_sync(), or a harness for each loop"
             )
         self._bound = Host(self.store, self._settings)
+        if self._pump is not None:
+            self._pump.start(self._bound.circuits.open)
         return self._bound
 
     def start(
@@ -210,7 +222,7 @@ class Harness:
             future.cancel()  # on Ctrl-C
 
     async def aclose(self, *, timeout: float = 10.0) -> None:
-        """Pause the live runs, wait up to `timeout` seconds for started writes, and close."""
+        """Pause the live runs, wait up to `timeout` seconds for started writes and as long for observers."""
         if self._closed:
             return
         host = self._host
@@ -228,8 +240,12 @@ class Harness:
         finally:
             host.threads.shutdown(wait=False, cancel_futures=True)
             await host.client.aclose()
-            if self._owns_store:
-                await self.store.close()
+            try:
+                if self._owns_store:
+                    await self.store.close()
+            finally:
+                if self._pump is not None:
+                    await asyncio.to_thread(self._pump.close, timeout)
 
     def close(self, *, timeout: float = 10.0) -> None:
         """`aclose`, for blocking code."""

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pyharness.kernel.context import Context
 
 log = logging.getLogger("pyharness")
+log.addHandler(logging.NullHandler())  # quiet until the host sets logging up
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,8 @@ class Execution:
         if (watch := self.host.settings.watch_errors) is not None:
             try:
                 watch(error)
-            except Exception:
-                log.exception("watch_errors raised")
+            except Exception as raised:  # a traceback would carry the text of errors into the log
+                log.error("watch_errors raised %s", type(raised).__name__)
 
     def set_alarm(self, when: float) -> None:
         """One timer serves the run's deadline and every step's, so a step that is on time costs none."""

@@ -29,6 +29,7 @@ class Settings:
     mask: Mask | None
     session_ttl: float | None
     watch_errors: Callable[[HarnessError], object] | None
+    trace_context: Callable[[], dict[str, str]] | None = None
 
 
 async def find_run(store: Store, run_id: str) -> RunInfo:

@@ -103,7 +103,13 @@ class Driver:
             self._committing = host.spawn(self._commit())
         else:
             self._join()
-        run.append("running", "run", "", b"{}", 0.0)
+        self._record_running({})
+
+    def _record_running(self, fields: dict[str, Any]) -> None:
+        ask = self.run.host.settings.trace_context
+        if ask is not None and (context := ask()):
+            fields["trace"] = context
+        self.run.append("running", "run", "", encode(fields) if fields else b"{}", 0.0)
 
     def _open(self, speculative: bool) -> None:
         run, request, step = self.run, self.request, self.runnable.step
@@ -169,7 +175,9 @@ class Driver:
             raise run.stop("terminated", Cancelled("the run was speculative, and was never committed"))
         if run.journal.status in ("running", "failed"):
             run.append("retrying", "run", "", b"{}", 0.0)
-        run.append("running", "run", "", b'{"reason":"resumed"}', 0.0)
+        # Whoever follows the journal from here has not seen the opening event.
+        about = {"kind": opening["kind"], "name": record.name, "session": info.session}
+        self._record_running({"reason": "resumed", **about})
         self._restore(opening, run.journal.data())
         if run.session is not None:
             await run.session.sync()

@@ -52,20 +52,21 @@ def parse_address(
     headers: Mapping[str, str],
     ca: File | None,
     client_cert: ClientCert | None,
+    example: str = _EXAMPLE,
 ) -> Address:
     # These messages never quote the URL, which may hold a password.
     if not isinstance(base_url, str) or not base_url.strip():
-        raise UsageError(f"there is no default server: give its base URL, {_EXAMPLE}")
+        raise UsageError(f"there is no default server: give its base URL, {example}")
     try:
         parts = urlsplit(base_url.strip())
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
     except ValueError:
         host = ""
     if not re.fullmatch(r"[\w.:%-]+", host) or parts.scheme not in ("http", "https") or port == 0:
-        raise UsageError(f"the base URL needs http:// or https://, a host and any valid port, {_EXAMPLE}")
+        raise UsageError(f"the base URL needs http:// or https://, a host and any valid port, {example}")
     path = _escaped(parts.path.rstrip("/"))
     if path.endswith(("/v1/v1", "/chat/completions")):
-        raise UsageError(f"the base URL should end at its first /v1, {_EXAMPLE}")
+        raise UsageError(f"the base URL should end at its first /v1, {example}")
     secure = parts.scheme == "https"
     if not secure and (ca or client_cert):
         raise UsageError("ca= and client_cert= need an https:// URL")

@@ -3,6 +3,7 @@
 pub mod cycles;
 pub mod journal;
 pub mod lifecycle;
+pub mod observe;
 pub mod record;
 pub mod store;
 pub mod stream;

@@ -5,6 +5,7 @@
 mod audit;
 mod cycles;
 mod journal;
+mod observe;
 mod record;
 mod store;
 mod stream;
@@ -16,6 +17,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<cycles::Loop>()?;
     module.add_class::<cycles::LoopDetector>()?;
+    observe::register(module)?;
     record::register(module)?;
     stream::register(module)?;
     journal::register(module)?;

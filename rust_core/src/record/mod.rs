@@ -114,6 +114,12 @@ fn parse<'a, T: Deserialize<'a>>(payload: &'a [u8]) -> Result<T> {
     })
 }
 
+/// The declared name of the step at this path.
+pub fn name_in(path: &str) -> &str {
+    let own = path.rsplit('/').next().unwrap_or_default();
+    own.split('#').next().unwrap_or_default()
+}
+
 fn bytes(value: Option<&RawValue>) -> &[u8] {
     value.map_or("null", RawValue::get).as_bytes()
 }
@@ -218,8 +224,7 @@ impl<'a> Record<'a> {
 
 impl<'a> Step<'a> {
     pub fn name(&self) -> &'a str {
-        let own = self.path.rsplit('/').next().unwrap_or_default();
-        own.split('#').next().unwrap_or_default()
+        name_in(self.path)
     }
 
     fn apply(&mut self, event: &Event<'a>, payload: &'a [u8]) -> Result<()> {
