@@ -76,10 +76,11 @@ async def test_typed_output_after_a_tool_call(harness, model):
 
 async def test_a_second_turn_remembers_the_first(harness, model):
     agent = Agent("chat", model)
-    first = await harness.run(agent, "My name is Alice. Say hello.", session="s")
-    second = await harness.run(agent, "What is my name?", session="s")
-    assert first.status == "completed"
-    assert "Alice" in second.output
+    first = await harness.run(agent, "What is the capital of Japan?", session="s")
+    second = await harness.run(agent, "Which city did you just name?", session="s")
+    assert "Tokyo" in first.output
+    assert "Tokyo" in second.output
+    assert second.usage.input_tokens > first.usage.tokens
 
 
 async def test_a_cancel_frees_the_server_for_the_next_turn(harness, url):
@@ -94,7 +95,8 @@ async def test_a_cancel_frees_the_server_for_the_next_turn(harness, url):
     assert "Paris" in (await harness.run(brief, "What is the capital of France?")).output
 
 
-async def test_a_prompt_that_does_not_fit_is_an_overflow_and_never_an_answer(harness, model):
+async def test_a_prompt_that_does_not_fit_is_an_overflow_and_never_an_answer(harness, url):
+    model = Endpoint(url, "smol", max_tokens=8)
     result = await harness.run(
         Agent("chat", model), "one two three " * 700 + "What is the capital of France?"
     )
