@@ -205,6 +205,21 @@ async def test_a_forked_child_does_not_keep_its_parent_alive(path, spawn):
     await store.close()
 
 
+def test_a_store_is_not_disturbed_by_a_subprocess_of_uvloop(path):
+    async def main():
+        store = open_store(path)
+        journal = started(store)
+        waiting = asyncio.create_task(store.flush(journal))
+        await asyncio.sleep(0)
+        assert await (await asyncio.create_subprocess_exec("true")).wait() == 0  # uvloop runs the fork hooks
+        await waiting
+        assert (await store.find(journal.id)).live
+        await completed(store)
+        await store.close()
+
+    uvloop.run(main())
+
+
 async def test_a_full_disk_stops_the_run_and_loses_nothing_stored(path, spawn):
     code = """
         import resource

@@ -39,7 +39,7 @@ class SqliteStore:
     def _attach(self, db: Sqlite) -> None:
         self._db = db
         # Not the loop's own executor, where a claim would queue behind slow tools.
-        self._worker = ThreadPoolExecutor(1, "pyharness-store")
+        self._worker = ThreadPoolExecutor(1, "pyharness-claims")
         self._finalizer = weakref.finalize(self, db.close)
 
     async def _write(self, work: Callable[..., T], *arguments: object) -> T:
@@ -138,10 +138,8 @@ class SqliteStore:
         return erased
 
     async def close(self) -> None:
-        try:
-            await self._write(lambda _: self._finalizer())
-        finally:
-            self._worker.shutdown(wait=False)
+        await self._write(lambda _: self._finalizer())
+        self._worker.shutdown(wait=False)
 
 
 _opening = threading.RLock()

@@ -23,6 +23,8 @@ use owner::Owner;
 use read::Reader;
 use write::Writer;
 
+const WRITER: &str = "pyharness-store";
+
 pub struct Store {
     pub outbox: Arc<Outbox>,
     /// `None` in memory.
@@ -166,7 +168,7 @@ impl Store {
             return Ok(());
         }
         self.stopping.store(false, Ordering::SeqCst);
-        let started = thread::Builder::new().name("pyharness-store".into()).spawn(move || {
+        let started = thread::Builder::new().name(WRITER.into()).spawn(move || {
             while !store.stopping.load(Ordering::SeqCst) {
                 store.outbox.wait();
                 let _ = store.commit();
@@ -196,12 +198,40 @@ impl Store {
         Store::start(self.path.clone(), lock(&self.writing).take(), self.outbox.signer.clone())
     }
 
-    pub fn close(&self) -> Result<()> {
+    pub fn close(self: &Arc<Self>) -> Result<()> {
+        if thread::current().name() == Some(WRITER) {
+            // The garbage collector can get here inside an external signer, in the middle of a commit.
+            let store = self.clone();
+            thread::spawn(move || store.close());
+            return Ok(());
+        }
         self.outbox.close();
         let stored = self.commit();
         self.suspend();
         lock(&self.writing).take();
         self.owner.retire();
         stored
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::chain::Entry;
+    use crate::journal::run::Journal;
+
+    #[test]
+    fn a_panic_in_a_transaction_is_an_error_and_changes_nothing() {
+        let store = Store::open(None, true, None).unwrap();
+        let journal = Journal::begin(&store.outbox, None, None).unwrap();
+        journal.append(&Entry::note("initializing", b"{}")).unwrap();
+        let outcome: Result<()> = store.write(|writer| {
+            writer.hand_over(&journal.id, None, false)?;
+            panic!("on purpose")
+        });
+        assert!(outcome.unwrap_err().to_string().contains("panicked"));
+        journal.append(&Entry::note("running", b"{}")).unwrap();
+        store.close().unwrap();
+        assert_eq!((journal.check(), journal.stored()), (Ok(()), 2));
     }
 }

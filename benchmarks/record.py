@@ -1,0 +1,102 @@
+"""Measure the record: what signing costs, and the commands that read a large store.
+
+    python benchmarks/record.py [--events 1000000]
+
+The runs have the size of an agent's: 27 events and one flush for six model turns. Each command runs in a
+process of its own, so its peak memory is its own; compare two sizes to see that it does not grow.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pyharness.audit import keygen
+from pyharness.journal import open_store
+
+EVENTS, TURNS = 27, 6
+OPENING = json.dumps({"run_id": None, "session": None, "input": "word " * 60}).encode()
+PAYLOAD = json.dumps({"text": "word " * 20}).encode()
+COMMANDS = [
+    "verify runs.db --key key.pub",
+    "export runs.db runs.jsonl",
+    "verify runs.jsonl --key key.pub",
+    "anchor runs.db anchor --key key",
+    "verify runs.db --key key.pub --anchor anchor",
+    "import copy.db runs.jsonl --key key.pub",
+    "erase runs.db --run {run} --key key",
+]
+
+
+async def write_run(store):
+    journal = store.begin(None, None)
+    journal.append("initializing", "run", "support", OPENING)
+    journal.append("running", "run", "", b"{}")
+    for index in range(EVENTS - 3):
+        journal.append("finished" if index % 2 else "started", "tool", f"lookup#{index // 2}", PAYLOAD)
+    journal.append("completed", "run", "", PAYLOAD)
+    await store.flush(journal, release=True)
+    return journal.id
+
+
+async def cpu_of_a_turn(store, runs=200):
+    began = time.process_time()
+    for _ in range(runs):
+        await write_run(store)
+    return (time.process_time() - began) / runs / TURNS * 1e6
+
+
+async def signing():
+    stores = open_store("plain.db"), open_store("signed.db", key="key")
+    rounds = [[await cpu_of_a_turn(store) for store in stores] for _ in range(15)]
+    plain, signed = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"CPU a turn: {plain:.1f} µs, and {signed:.1f} µs signed ({signed - plain:+.1f})"
+    )
+    for store in stores:
+        await store.close()
+
+
+async def fill(events):
+    store = open_store("runs.db", key="key")
+    for left in range(-(-events // EVENTS), 0, -200):
+        runs = await asyncio.gather(*(write_run(store) for _ in range(min(left, 200))))
+    await store.close()
+    return runs[0]
+
+
+def measure(command):
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        [Path(sys.executable).with_name("pyharness"), *command.split()], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"pyharness {command} failed")
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    cpu = usage.ru_utime + usage.ru_stime
+    print(f"{time.perf_counter() - began:7.2f} s {cpu:7.2f} s CPU {megabytes:6.0f} MB   {command}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--events", type=int, default=1_000_000)
+    events = max(1, parser.parse_args().events)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        keygen("key")
+        asyncio.run(signing())
+        run = asyncio.run(fill(events))
+        print(f"A signed store of {events:,} events takes {Path('runs.db').stat().st_size / 1e6:,.0f} MB")
+        for command in COMMANDS:
+            measure(command.format(run=run))
+
+
+if __name__ == "__main__":
+    main()
