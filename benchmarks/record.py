@@ -1,9 +1,9 @@
 """Measure the record: what signing costs, and the commands that read a large store.
 
-    python benchmarks/record.py [--events 1000000]
+    python -m benchmarks.record [--events 1000000]
 
-The runs have the size of an agent's: 27 events and one flush for six model turns. Each command runs in a
-process of its own, so its peak memory is its own; compare two sizes to see that it does not grow.
+Signing is timed on the suite's turn. The large store has runs of that size, with one seal each.
+Each command runs in a process of its own; compare two sizes to see that its peak memory does not grow.
 """
 
 import argparse
@@ -17,10 +17,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from pyharness import Harness
 from pyharness.audit import keygen
 from pyharness.journal import open_store
 
-EVENTS, TURNS = 27, 6
+from . import mock
+from .contenders.pyharness import BUDGET, agent_for
+from .fixture import QUESTION, TOOLS, ChatSetup, history
+
+EVENTS = 27
 OPENING = json.dumps({"run_id": None, "session": None, "input": "word " * 60}).encode()
 PAYLOAD = json.dumps({"text": "word " * 20}).encode()
 COMMANDS = [
@@ -45,22 +50,22 @@ async def write_run(store):
     return journal.id
 
 
-async def cpu_of_a_turn(store, runs=200):
+async def cpu_of_a_turn(harness, agent, earlier, runs=50):
     began = time.process_time()
     for _ in range(runs):
-        await write_run(store)
-    return (time.process_time() - began) / runs / TURNS * 1e6
+        _ = (await harness.run(agent, QUESTION, history=earlier, budget=BUDGET)).output
+    return (time.process_time() - began) / runs / (len(TOOLS) + 1) * 1e6
 
 
-async def signing():
-    stores = open_store("plain.db"), open_store("signed.db", key="key")
-    rounds = [[await cpu_of_a_turn(store) for store in stores] for _ in range(15)]
-    plain, signed = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"CPU a turn: {plain:.1f} µs, and {signed:.1f} µs signed ({signed - plain:+.1f})"
-    )
-    for store in stores:
-        await store.close()
+async def signing(url):
+    setup = ChatSetup(f"{url}/tools/v1", history(10))
+    agent = agent_for(setup)
+    async with Harness("plain.db") as plain, Harness("signed.db", key="key") as signed:
+        rounds = [
+            [await cpu_of_a_turn(each, agent, setup.history) for each in (plain, signed)] for _ in range(31)
+        ]
+    without, with_key = map(statistics.median, zip(*rounds, strict=True))
+    print(f"CPU a model turn: {without:.0f} µs, and {with_key:.0f} µs signed ({with_key / without - 1:+.1%})")
 
 
 async def fill(events):
@@ -88,10 +93,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--events", type=int, default=1_000_000)
     events = max(1, parser.parse_args().events)
-    with tempfile.TemporaryDirectory() as folder:
+    with mock.running() as url, tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         keygen("key")
-        asyncio.run(signing())
+        asyncio.run(signing(url))
         run = asyncio.run(fill(events))
         print(f"A signed store of {events:,} events takes {Path('runs.db').stat().st_size / 1e6:,.0f} MB")
         for command in COMMANDS:

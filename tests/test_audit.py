@@ -5,6 +5,7 @@ import base64
 import hashlib
 import json
 import random
+import re
 import shutil
 import stat
 import subprocess
@@ -348,26 +349,47 @@ async def test_an_import_does_not_bring_back_what_was_erased(run):
 
 async def test_erased_bytes_are_in_no_file_while_the_store_is_open(store):
     rng, other = random.Random(1), open_store(DB)
-    secrets = [f"secret-{rng.getrandbits(64):x}" for _ in range(150)]
+    secrets = [f"secret-{rng.getrandbits(64):016x}" for _ in range(400)]
 
     async def talk(secret):
-        text = f"{secret} " * rng.choice([1, 20, 400])
-        await completed(store, secret, secret, text=text, writes=1, once=secret)
+        # Of many sizes, so that rows move between pages, and some spill out of them.
+        name, text = secret + "." * rng.randrange(60), f"{secret} " * rng.choice([1, 3, 9, 30, 400])
+        await completed(store, name, secret, text=text, writes=1, once=name)
 
     await asyncio.gather(*map(talk, secrets))
     await other.runs()
     cursor = 0
     while page := await store.segments(cursor):
         cursor = page[-1][0]
-    for secret in secrets[:20]:
+    rng.shuffle(secrets)
+    for secret in secrets[:200]:
         assert await store.erase(session=secret) == 1
-    # In another process, since closing the file here would drop SQLite's locks.
-    on_disk = subprocess.run(["cat", DB, f"{DB}-wal", f"{DB}-shm"], capture_output=True, check=True).stdout
-    assert [secret for secret in secrets if secret.encode() in on_disk] == secrets[20:]
-    assert (await verify(store, keys=KEYS)).erased == 20
+    assert secrets_on_disk() == set(secrets[200:])
+    assert (await verify(store, keys=KEYS)).erased == 200
     notes = [read_events(data) for _, _, data in await store.segments(cursor)]
-    assert [(event.type, event.payload) for (event,) in notes] == [("erased", b'{"reason":"request"}')] * 20
+    assert [(event.type, event.payload) for (event,) in notes] == [("erased", b'{"reason":"request"}')] * 200
     await other.close()
+
+
+def secrets_on_disk():
+    # In another process, since closing the file here would drop SQLite's locks.
+    content = subprocess.run(["cat", DB, f"{DB}-wal", f"{DB}-shm"], capture_output=True, check=True).stdout
+    return set(re.findall("secret-[0-9a-f]{16}", content.decode("latin-1")))
+
+
+async def test_erasure_outwaits_a_reader_and_holds_up_no_run(store):
+    secret = "secret-" + "0" * 16
+    run = await completed(store, text=secret)
+    reading, go_on = threading.Event(), threading.Event()
+    dump = asyncio.create_task(store.dump(lambda _: (reading.set(), go_on.wait(60))))
+    await asyncio.to_thread(reading.wait)
+    erasure = asyncio.create_task(store.erase(run=run))
+    while not (await store.find(run)).erased:
+        await store.claim(await completed(store))
+    await store.claim(await completed(store))
+    assert (erasure.done(), secrets_on_disk()) == (False, {secret})
+    go_on.set()
+    assert (await dump, await erasure, secrets_on_disk()) == (None, 1, set())
 
 
 async def test_erasure_takes_a_whole_session_and_frees_its_names(store):

@@ -38,7 +38,7 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], Iterator[bytes]]:
         raise WrongFormat(f"{os.fspath(path)} is not a pyharness {kind} in UTF-8")
     if header.get("version") != VERSION:
         raise StoreError(
-            f"{os.fspath(path)} has format {header.get('version')}, not {VERSION}; upgrade pyharness"
+            f"{os.fspath(path)} has format {header.get('version')!r}, not {VERSION}; upgrade pyharness"
         )
     return header, (page for part in ([rest], pages) for page in part if page)
 

@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import TypeVar
 
 from pyharness._core import Journal, RunInfo, Sqlite, Tap
+from pyharness.errors import StoreError
 from pyharness.journal import erasure, flush
 from pyharness.journal.keys import Key, signer_for
 
@@ -134,8 +135,15 @@ class SqliteStore:
                     Sqlite.erase, subjects[start : start + erasure.AT_ONCE], before_us
                 )
         finally:
-            await self._write(Sqlite.sweep)
+            await self._sweep()
         return erased
+
+    async def _sweep(self) -> None:
+        for _ in range(600):
+            if await self._write(Sqlite.sweep):
+                return
+            await asyncio.sleep(0.1)
+        raise StoreError("a long read keeps erased bytes in the store's log; erase again when it has ended")
 
     async def close(self) -> None:
         await self._write(lambda _: self._finalizer())

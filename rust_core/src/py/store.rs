@@ -159,8 +159,8 @@ impl Sqlite {
         })?)
     }
 
-    fn sweep(&self, py: Python<'_>) -> PyResult<()> {
-        Ok(py.detach(|| self.0.sweep())?)
+    fn sweep(&self, py: Python<'_>) -> PyResult<bool> {
+ Ok(py.detach(|| self.0.read_at_length(|reader| reader.sweep()))?)
     }
 
     fn tap(&self, max_bytes: usize) -> Tap {

@@ -64,20 +64,13 @@ impl Reader<'_> {
         select(self.db, sql, [before_us])
     }
 
-    /// Removes the copies of erased bytes that SQLite keeps in its log and in the slack of its pages.
-    /// `secure_delete` misses those that were left behind when a row moved, so the file is rewritten.
-    pub fn sweep(&self) -> Result<()> {
-        let (owed,): (Option<i64>,) = select(self.db, "SELECT max(cursor) FROM unswept", [])?.remove(0);
-        if owed.is_none() {
-            return Ok(());
-        }
-        self.db.execute_batch("VACUUM")?;
-        if select::<(bool, i64, i64)>(self.db, "PRAGMA wal_checkpoint(TRUNCATE)", [])?.remove(0).0 {
-            return Err(Error::Store(
-                "a long read keeps erased bytes in the store's log; erase again after it".into(),
-            ));
-        }
-        execute(self.db, "DELETE FROM unswept WHERE cursor <= ?1", [owed]).map(drop)
+    /// Empties the log, which is the one place where erased bytes outlast their commit: in the database,
+    /// `secure_delete` zeroes all that is freed or moved. False if a reader still needs the log.
+    pub fn sweep(&self) -> Result<bool> {
+        // Every writer waits while this does.
+        self.db.execute_batch("PRAGMA busy_timeout = 20")?;
+        let (busy, ..): (bool, i64, i64) = select(self.db, "PRAGMA wal_checkpoint(TRUNCATE)", [])?.remove(0);
+        Ok(!busy)
     }
 }
 
@@ -140,7 +133,6 @@ impl Writer<'_> {
             }
             self.update(&row, *epoch, Some((None, false)))?;
             self.segment(&row.id, &data, seal.as_deref())?;
-            execute(db, "INSERT INTO unswept SELECT max(cursor) FROM segments", [])?;
             execute(
                 db,
                 "UPDATE runs SET alias = NULL, session = NULL, erased = 1, epoch = epoch + 1 WHERE id = ?1",

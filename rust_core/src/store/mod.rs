@@ -98,12 +98,6 @@ impl Store {
         work(&Reader { db: &connect::to_file(path, false)?, owner: &self.owner })
     }
 
-    /// Finishes erasures. Flushes wait for it here, where they cannot time out.
-    pub fn sweep(&self) -> Result<()> {
-        let _turn = self.turn();
-        self.read_at_length(|reader| reader.sweep())
-    }
-
     fn turn(&self) -> MutexGuard<'_, Vec<(String, i64)>> {
         let _queueing = lock(&self.queueing);
         lock(&self.turn)

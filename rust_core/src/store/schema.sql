@@ -37,6 +37,3 @@ CREATE INDEX segments_by_run ON segments (run);
 
 CREATE TABLE business_keys (key TEXT PRIMARY KEY, run TEXT NOT NULL, step TEXT NOT NULL) STRICT, WITHOUT ROWID;
 CREATE INDEX business_keys_by_run ON business_keys (run);
-
--- The erasures whose bytes may still be in the log or in free space, so that a crash cannot leave them there.
-CREATE TABLE unswept (cursor INTEGER PRIMARY KEY) STRICT;
