@@ -50,6 +50,7 @@ async def fill(store):
 def sql(path, statement, *values):
     """Runs a statement behind the back of a store, which must be closed."""
     with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("PRAGMA synchronous = OFF")
         return db.execute(statement, values).fetchall()
 
 

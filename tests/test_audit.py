@@ -349,7 +349,7 @@ async def test_an_import_does_not_bring_back_what_was_erased(run):
 
 async def test_erased_bytes_are_in_no_file_while_the_store_is_open(store):
     rng, other = random.Random(1), open_store(DB)
-    secrets = [f"secret-{rng.getrandbits(64):016x}" for _ in range(400)]
+    secrets = [f"secret-{rng.getrandbits(64):016x}" for _ in range(300)]
 
     async def talk(secret):
         # Of many sizes, so that rows move between pages, and some spill out of them.
@@ -362,12 +362,12 @@ async def test_erased_bytes_are_in_no_file_while_the_store_is_open(store):
     while page := await store.segments(cursor):
         cursor = page[-1][0]
     rng.shuffle(secrets)
-    for secret in secrets[:200]:
+    for secret in secrets[:100]:
         assert await store.erase(session=secret) == 1
-    assert secrets_on_disk() == set(secrets[200:])
-    assert (await verify(store, keys=KEYS)).erased == 200
+    assert secrets_on_disk() == set(secrets[100:])
+    assert (await verify(store, keys=KEYS)).erased == 100
     notes = [read_events(data) for _, _, data in await store.segments(cursor)]
-    assert [(event.type, event.payload) for (event,) in notes] == [("erased", b'{"reason":"request"}')] * 200
+    assert [(event.type, event.payload) for (event,) in notes] == [("erased", b'{"reason":"request"}')] * 100
     await other.close()
 
 

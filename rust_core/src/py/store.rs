@@ -160,7 +160,7 @@ impl Sqlite {
     }
 
     fn sweep(&self, py: Python<'_>) -> PyResult<bool> {
- Ok(py.detach(|| self.0.read_at_length(|reader| reader.sweep()))?)
+        Ok(py.detach(|| self.0.read_at_length(|reader| reader.sweep()))?)
     }
 
     fn tap(&self, max_bytes: usize) -> Tap {
