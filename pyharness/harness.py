@@ -16,8 +16,9 @@ from pyharness.kernel.context import accept
 from pyharness.kernel.events import EventQueue
 from pyharness.kernel.execution import Execution, log
 from pyharness.kernel.host import Host, Settings
-from pyharness.kernel.lifecycle import DEFAULT_BUDGET, Driver, Request
-from pyharness.kernel.limits import Budget
+from pyharness.kernel.lifecycle import Driver
+from pyharness.kernel.limits import DEFAULT_BUDGET, Budget
+from pyharness.kernel.opening import Request
 from pyharness.kernel.result import Pending, Result, pending_in
 from pyharness.kernel.run import Run
 from pyharness.kernel.sessions import EXECUTING, OnBusy, session_name
@@ -131,7 +132,7 @@ class Harness:
     ) -> Run:
         """`resume`, with the run's events to iterate over."""
         live = self._live.get(run_id)
-        if live is not None and live._run.ending is None:
+        if live is not None and live._run.ending is None and not live._run.pausing:
             return live
         run = Execution(self._host, run_id, budget or DEFAULT_BUDGET, deps, EventQueue())
         return self._launch(Driver(run, Request(as_runnable(runnable), run_id)))

@@ -41,7 +41,7 @@ def is_signed(key, message, signature):
 def follow_pending(pending, type_, path, payload):
     if type_ == "asked" or (type_ == "started" and payload.startswith(b'{"effect":"write"')):
         pending[path] = type_
-    elif type_ == "terminated":
+    elif type_ in ("completed", "terminated"):
         for asked in [path for path in pending if pending[path] == "asked"]:
             del pending[asked]
     elif type_ in ("entered", "finished", "decided") or (

@@ -128,7 +128,7 @@ class Call:
         self.charge(meter, self.estimate[0], self.received // BYTES_PER_TOKEN)
         left, limit = meter.allowance(self.endpoint)
         if left < 0:
-            self.voice.run.stop("terminated", meter.budget.exceeded(limit))
+            self.voice.run.halt(meter.budget.exceeded(limit))
 
 
 async def _complete(ctx: Context, call: Call) -> Reply:

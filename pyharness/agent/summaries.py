@@ -7,7 +7,9 @@ from pyharness.errors import HarnessError
 from pyharness.kernel import notes
 from pyharness.kernel.codec import encode
 from pyharness.kernel.execution import Execution, log
-from pyharness.kernel.lifecycle import DEFAULT_BUDGET, Driver, Request
+from pyharness.kernel.lifecycle import Driver
+from pyharness.kernel.limits import DEFAULT_BUDGET
+from pyharness.kernel.opening import Request
 from pyharness.model import Endpoint
 
 if TYPE_CHECKING:

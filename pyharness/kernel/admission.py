@@ -121,7 +121,9 @@ async def _check_call(ctx: "Context", gates: Gates, argument: Any, *, first: boo
     if ctx.effect == "write" and ctx.input is not None and first:
         turns = [turn for turn in run.session.turns.values() if turn.open_steps] if run.session else []
         earlier = [step for turn in turns if turn.id != run.journal.id for step in turn.open_steps]
-        if call in run.unsettled or any((s.name, s.input) == call and not has_expired(s) for s in earlier):
+        if call in run.unsettled.values() or any(
+            (s.name, s.input) == call and not has_expired(s) for s in earlier
+        ):
             raise DuplicateWrite(
                 f"the same call of {ctx.step.name} is in progress, awaits a decision "
                 "or has an unknown outcome, so it was not run again"

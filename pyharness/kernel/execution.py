@@ -51,7 +51,8 @@ class Execution:
     append: Callable[[str, str, str, bytes, float], int]
 
     # What most runs never change.
-    opened = False  # whether the journal has begun
+    held = False  # whether the host holds the journal for it
+    opened = False  # whether it is the one that executes the run
     ending: Ending | None = None
     task: "asyncio.Task[Any] | None" = None
     session: Session | None = None
@@ -77,12 +78,31 @@ class Execution:
         self.turns: list[Turn] = []
         self.recorded: dict[str, dict[str, StepRecord]] = {}  # steps to replay, by their parent's prefix
         self.said: list[str] = []  # text delivered that is in no reply of the root agent
-        self.unsettled: set[tuple[str, bytes | None]] = set()
+        self.unsettled: dict[str, tuple[str, bytes | None]] = {}  # writes with no outcome: name and input
         self.watched: dict[Context, asyncio.Task[Any]] = {}
         self.started = self.yielded = monotonic()
 
     def use(self, journal: Journal) -> None:
         self.journal, self.append = journal, journal.append
+
+    def open(self) -> None:
+        self.held = self.opened = True
+        self.host.executing[self.journal.id] = self
+
+    def close(self) -> None:
+        """From here on nothing can stop the run, and none of its steps can start."""
+        self.ending, self.task = self.ending or Ending("failed"), None
+        self.clear_alarm()
+        if self.opened:
+            del self.host.executing[self.journal.id]
+        if self.session is not None:
+            self.session.leave(self)
+        if self.events is not None:
+            self.events.close()
+
+    async def finished(self) -> None:
+        if self.task is not None:
+            await asyncio.wait([self.task])
 
     def stop(
         self, status: str, error: HarnessError | None = None, escalation: Escalation | None = None
@@ -90,9 +110,24 @@ class Execution:
         """End the run. The first reason stands. Code inside the run raises what this returns."""
         if self.ending is None:
             self.ending = Ending(status, error and locate(error, self.id, "", self.mask), escalation)
-            if self.task is not None and self.task is not asyncio.current_task(self.host.loop):
-                self.task.cancel()
+            if asyncio._get_running_loop() is not self.host.loop:
+                self.host.loop.call_soon_threadsafe(self._cancel)
+            elif self.task is not asyncio.current_task():
+                self._cancel()
         return asyncio.CancelledError()
+
+    def halt(self, error: HarnessError) -> None:
+        """Terminate the run from code that raises nothing, and that may be inside it."""
+        if self.ending is None and self.task is asyncio.current_task():
+            self.host.loop.call_soon(self._cancel)
+        self.stop("terminated", error)
+
+    def _cancel(self) -> None:
+        if self.task is not None and self.ending is not None:
+            self.task.cancel()
+
+    def never_began(self) -> HarnessError:
+        return locate(Cancelled("the run was stopped before it had begun"), self.id, "", None)
 
     def interrupt(self) -> None:
         """End the run for a newer message, but not before its own message is in the journal."""
@@ -116,6 +151,11 @@ class Execution:
                 watch(error)
             except Exception as raised:  # a traceback would carry the text of errors into the log
                 log.error("watch_errors raised %s", type(raised).__name__)
+
+    def start_clock(self) -> None:
+        if self.budget.max_latency_ms is not None:
+            self.deadline = self.started + self.budget.max_latency_ms / 1000
+            self.set_alarm(self.deadline)
 
     def set_alarm(self, when: float) -> None:
         """One timer serves the run's deadline and every step's, so a step that is on time costs none."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyharness._core import Journal, LoopDetector, RunInfo
 from pyharness.errors import Conflict, HarnessError, UsageError
@@ -15,6 +15,9 @@ from pyharness.kernel.breakers import Breaker, Circuits
 from pyharness.kernel.codec import Mask
 from pyharness.kernel.sessions import EXECUTING, Sessions
 from pyharness.model import Client
+
+if TYPE_CHECKING:
+    from pyharness.kernel.execution import Execution
 
 T = TypeVar("T")
 MAX_THREADS = 256
@@ -52,6 +55,7 @@ class Host:
         self.tasks: set[asyncio.Task[Any]] = set()
         self.chores: set[asyncio.Task[Any]] = set()  # those of them that closing cancels
         self.writes: dict[str, dict[asyncio.Task[Any], str]] = {}  # in flight: by run, with their paths
+        self.executing: dict[str, Execution] = {}  # by generated id
         self.journals: dict[str, Journal] = {}
         self._holders: dict[str, int] = {}
 
@@ -93,7 +97,8 @@ class Host:
                 return self.hold(await self.store.claim(run, foreground=foreground, steal=steal))
             except Conflict:
                 info = await self.find(run)
-                if (info.live and info.status in EXECUTING and foreground) or monotonic() > deadline:
+                executed = foreground and info.live and info.status in EXECUTING
+                if run not in self.journals and (executed or monotonic() > deadline):
                     raise
                 await asyncio.sleep(0.005)
         return self.hold(self.journals[run])

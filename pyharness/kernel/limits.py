@@ -25,8 +25,10 @@ class Budget:
                 valid = exact.is_finite() and exact >= (1 if name == "max_fan_out" else 0)
             except ArithmeticError:
                 valid = False
-            if not valid or (isinstance(limit, str) and name != "max_cost"):
-                raise UsageError(f"Budget({name}={limit!r}) is no limit: give a positive number")
+            kinds = {"max_cost": object, "max_latency_ms": (int, float)}.get(name, int)
+            if not valid or not isinstance(limit, kinds):  # type: ignore[arg-type]
+                number = "whole number" if kinds is int else "number"
+                raise UsageError(f"Budget({name}={limit!r}) is no limit: give a positive {number}")
             if name == "max_cost":
                 object.__setattr__(self, name, exact)
 
@@ -35,6 +37,9 @@ class Budget:
             f"the run reached its limit {limit}={getattr(self, limit)}{detail}; "
             f"raise it with budget=Budget({limit}=)"
         )
+
+
+DEFAULT_BUDGET = Budget()
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,9 +43,8 @@ async def decide(
     settled = masked(encode(result), mask) if mask else encode(result)
     payload = encode(fields)[:-1] + (b',"result":%b}' % settled if decision == "happened" else b"}")
     stored_id, session = await _locate(host, run_id, run)
-    live = stored_id in host.writes
     async with host.amending(stored_id, session) as journal:
-        record = read_run(journal.data(), live)
+        record = read_run(journal.data(), stored_id in host.writes or stored_id in host.executing)
         step = next((step for step in record.open_steps if pending_id(step) == pending), None)
         if step is None or step.state == "approved":
             first = _earlier_decision(journal.data(), pending)
@@ -83,8 +82,11 @@ async def note(host: Host, run_id: str, run: Execution | None, name: str, fields
 
 
 async def terminate(host: Host, run_id: str, reason: str) -> None:
-    """End a run that this process is not executing. An owner elsewhere is fenced off."""
+    """End a run for good. An owner in another process is fenced off."""
     async with host.amending(*await _locate(host, run_id, None), steal=True) as journal:
+        while (run := host.executing.get(journal.id)) is not None:
+            run.halt(Cancelled(reason))
+            await run.finished()
         if journal.status not in ("completed", "terminated"):
             error = locate(Cancelled(reason), run_id, "", host.settings.mask)
             journal.append("terminated", "run", "", encode({"error": describe(error)}))

@@ -31,7 +31,7 @@ class Run:
 
     def cancel(self, reason: str = "the run was cancelled") -> None:
         """End the run now, from any thread. A write that has started still finishes, and is recorded."""
-        self._on_loop(lambda: self._run.stop("terminated", Cancelled(reason)))
+        self._on_loop(lambda: self._run.halt(Cancelled(reason)))
 
     def commit(self) -> None:
         """Let a speculative run write and join its session."""

@@ -221,7 +221,7 @@ def _fail(ctx: "Context", raised: BaseException) -> HarnessError:
             f"{cause.message}; it may or may not have taken effect, and must not be repeated"
         )
         error.detail, error.__cause__ = cause.detail, cause.__cause__ or cause
-        run.unsettled.add((name, ctx.input))
+        run.unsettled[ctx.path] = name, ctx.input
     error.spoken = error.spoken or "text" in (ctx.notes or ())
     fields = {"error": describe(locate(error, run.id, ctx.path, run.mask)), **(ctx.notes or {})}
     payload = encode(fields)

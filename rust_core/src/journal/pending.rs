@@ -22,7 +22,7 @@ impl Pending {
             _ if self.0.is_empty() => {}
             "failed" if payload.starts_with(b"{\"error\":{\"kind\":\"unknown\"") => {}
             "entered" | "finished" | "failed" | "decided" => _ = self.0.remove(path),
-            "terminated" => self.0.retain(|_, writes| *writes),
+            "completed" | "terminated" => self.0.retain(|_, writes| *writes),
             _ => {}
         }
     }

@@ -1,0 +1,70 @@
+"""Begins a new run: takes its place in its session, and records what it was asked."""
+
+import asyncio
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pyharness.kernel.codec import encode
+from pyharness.kernel.execution import Execution
+from pyharness.kernel.limits import DEFAULT_BUDGET
+from pyharness.kernel.sessions import OnBusy
+from pyharness.kernel.tool import Runnable
+
+
+@dataclass(slots=True)
+class Request:
+    """What the caller asked for. A resume has only the runnable and the run's id."""
+
+    runnable: Runnable
+    alias: str | None
+    input: bytes | None = None
+    session: str | None = None
+    on_busy: OnBusy = "queue"
+    aside: bool = False  # it belongs to the session, but is no turn of it
+
+
+async def enter_session(run: Execution, name: str, on_busy: OnBusy) -> None:
+    """Wait for the run's turn, and give it the turns before. A speculative run only looks."""
+    speculative = not run.committed
+    session = run.session = run.host.sessions.take(name)
+    if run.ending and (speculative or session.foreground):
+        raise asyncio.CancelledError
+    session.discard_speculation()
+    if speculative:
+        session.speculation = run
+    await (session.preview(on_busy) if speculative else session.enter(run, on_busy))
+    run.turns = session.before(run.journal.id, run.host.settings.session_ttl)
+
+
+def record_opening(run: Execution, request: Request, *, speculative: bool) -> None:
+    step = request.runnable.step
+    fields = {"run_id": request.alias, "session": request.session, "kind": step.kind}
+    fields["version"] = request.runnable.version
+    extra = b',"speculative":true' if speculative else b""
+    if step.guarded:
+        extra += b',"guarded":true'
+    if run.budget is not DEFAULT_BUDGET:
+        extra += b',"budget":%b' % encode(asdict(run.budget))
+    if run.history:
+        extra += b',"history":[%b]' % b",".join(run.history)
+    payload = b'%b,"input":%b%b}' % (encode(fields)[:-1], request.input or b"null", extra)
+    run.append("initializing", "run", step.name, payload, 0.0)
+    run.host.hold(run.journal)
+    run.open()
+    if request.alias is not None:
+        run.claimed_at = 1
+
+
+def join_session(run: Execution, on_busy: OnBusy) -> None:
+    if run.session is not None:
+        run.session.join(run.journal, steal=on_busy == "interrupt")
+        run.claimed_at = run.journal.events
+        if run.interrupted:
+            run.interrupt()
+
+
+def record_running(run: Execution, fields: dict[str, Any]) -> None:
+    ask = run.host.settings.trace_context
+    if ask is not None and (context := ask()):
+        fields["trace"] = context
+    run.append("running", "run", "", encode(fields) if fields else b"{}", 0.0)
