@@ -75,8 +75,12 @@ TESTS ?= tests/services
 $(SERVICES)/.ready: pyproject.toml
 	$(call environment,$(SERVICES),services)
 
-.PHONY: test-services
-test-services: build $(SERVICES)/.ready
+.PHONY: chromium test-services
+chromium:
+	@command -v chromium >/dev/null || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium) \
+		|| (echo "Install Chromium, as the command chromium, and try again." && false)
+
+test-services: build chromium $(SERVICES)/.ready
 	$(SERVICES)/bin/python -m tools.extras $(EXTRAS)
 	$(SERVICES)/bin/mypy --cache-dir $(SERVICES)/mypy
 	$(SERVICES)/bin/pytest -q $(TESTS) $(ARGS)

@@ -1,7 +1,22 @@
 """Readers of the record, for those who must show what happened and that nobody changed it."""
 
 from pyharness.audit.archives import export_archive, import_archive
+from pyharness.audit.datasets import export_dataset
 from pyharness.audit.keys import keygen
+from pyharness.audit.report import write_report
+from pyharness.audit.travel import Moment, run_at
 from pyharness.audit.verification import Fault, Verification, anchor, verify
 
-__all__ = ["Fault", "Verification", "anchor", "export_archive", "import_archive", "keygen", "verify"]
+__all__ = [
+    "Fault",
+    "Moment",
+    "Verification",
+    "anchor",
+    "export_archive",
+    "export_dataset",
+    "import_archive",
+    "keygen",
+    "run_at",
+    "verify",
+    "write_report",
+]

@@ -60,17 +60,19 @@ def _pages(path: StrPath) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def create(path: StrPath) -> Iterator[IO[bytes]]:
+def create(path: StrPath, *, replace: bool = False) -> Iterator[IO[bytes]]:
     """A new file of mode 0600, which gets its name only once it is complete and on the disk."""
     target = Path(path)
-    refuse_existing(target)
+    if not replace:
+        refuse_existing(target)
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pyharness-") as folder:
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            refuse_existing(target)
+            if not replace:
+                refuse_existing(target)
             Path(file.name).rename(target)
     except OSError as error:
         raise StoreError(f"cannot write {target}: {error.strerror}") from None

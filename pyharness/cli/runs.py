@@ -2,12 +2,15 @@
 
 import argparse
 import json
+from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 from pyharness._core import RunInfo, read_events, read_run
 from pyharness.cli.stores import opened
 from pyharness.cli.terminal import safe
-from pyharness.cli.timeline import timeline
+from pyharness.cli.timeline import WIDTH, shown, timeline
+from pyharness.journal import Store
 from pyharness.kernel.host import find_run
 from pyharness.kernel.limits import Usage
 from pyharness.kernel.result import Status, moment, pending_in, usage_in
@@ -26,6 +29,9 @@ def register(verbs: "argparse._SubParsersAction[argparse.ArgumentParser]") -> No
     parser = verbs.add_parser("show", help="show a run's timeline")
     parser.add_argument("store")
     parser.add_argument("run_id", nargs="?", metavar="RUN", help="the newest run if left out")
+    parser.add_argument(
+        "--at", type=_when, metavar="WHEN", help="as it stood at an event's number or an ISO time (UTC)"
+    )
     parser.add_argument("--full", action="store_true", help="do not shorten long values")
     parser.add_argument("--json", action="store_true")
     parser.set_defaults(run=show)
@@ -56,6 +62,8 @@ async def show(args: argparse.Namespace) -> int:
     async with opened(args.store) as store:
         newest = await store.runs(limit=1) if args.run_id is None else []
         info = newest[0] if newest else await find_run(store, args.run_id or "newest")
+        if args.at is not None:
+            return await _show_at(store, info, args)
         [record] = await store.read([info.id])
     if args.json:
         print(_as_json(info, record))
@@ -71,6 +79,35 @@ async def show(args: argparse.Namespace) -> int:
     for pending in pending_in(read_run(record, info.live), info.id):
         print(f"Pending: {pending.id} ({pending.kind})")
     return 0
+
+
+async def _show_at(store: Store, info: RunInfo, args: argparse.Namespace) -> int:
+    from pyharness.audit import run_at
+
+    then = await run_at(store, info.id, args.at)
+    if args.json:
+        print(json.dumps(asdict(then), indent=2, default=datetime.isoformat))
+        return 0
+    at = f"at event {then.event}, {then.time:%Y-%m-%d %H:%M:%S.%f} UTC"
+    print(_one_line(f"{info.name}: {then.status} {at} (run {then.run_id})"))
+    parts = {
+        "Steps": [f"{step.path}: {step.status}" for step in then.steps],
+        "Pending": [f"{each.id} ({each.kind}): {shown(each.arguments)}" for each in then.pending],
+        "History": [_message(message) for message in then.history],
+        "Messages": [_message(message) for message in then.messages],
+        "State": [f"{path}{path and ': '}{shown(state)}" for path, state in then.states.items()],
+    }
+    for title, lines in parts.items():
+        lines = [line if args.full or len(line) <= WIDTH else line[:WIDTH] + "…" for line in lines]
+        if lines:
+            print(f"\n{title}", *map(_one_line, lines), sep="\n  ")
+    return 0
+
+
+def _message(message: dict[str, Any]) -> str:
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    parts = [shown(message["content"])] if message.get("content") else []
+    return " ".join([f"{message['role']}:", *parts, *(f"{c['name']}({c['arguments']})" for c in calls)])
 
 
 def _as_json(info: RunInfo, record: bytes) -> str:
@@ -110,6 +147,16 @@ def _status(info: RunInfo) -> str:
 
 def _one_line(text: str) -> str:
     return safe(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _when(text: str) -> int | datetime:
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("give an event's number, or a time as 2027-01-31T14:05:09") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def _count(text: str) -> int:

@@ -29,7 +29,7 @@ def _detail(event: Event) -> str:
         return "(erased)"
     value = json.loads(event.payload)
     if event.type in ("finished", "fell_back"):
-        return _reply(value) if event.kind == "model" else _shown(value)
+        return _reply(value) if event.kind == "model" else shown(value)
     if "error" in value:
         error = value["error"]
         return ": ".join(filter(None, (error["kind"], error["message"], error.get("detail"))))
@@ -40,8 +40,8 @@ def _detail(event: Event) -> str:
     effect = f"({value['effect']}) " if "effect" in value else ""
     for key in ("input", "output", "escalation", "text", "reason"):
         if key in value:
-            return effect + _shown(value[key])
-    return effect or (_shown(value) if value else "")
+            return effect + shown(value[key])
+    return effect or (shown(value) if value else "")
 
 
 def _reply(outcome: dict[str, Any]) -> str:
@@ -49,9 +49,9 @@ def _reply(outcome: dict[str, Any]) -> str:
     calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
     parts = [f"{usage['input']}+{usage['output']} tokens"]
     parts += [f"calls {', '.join(calls)}"] if calls else []
-    parts += [_shown(message["content"])] if message.get("content") else []
+    parts += [shown(message["content"])] if message.get("content") else []
     return ", ".join(parts)
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

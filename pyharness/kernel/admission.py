@@ -112,8 +112,8 @@ def _check_decision(past: StepRecord, decision: dict[str, Any]) -> None:
         raise Waiting
 
 
-def has_expired(step: StepRecord) -> bool:
-    return step.expires_us is not None and step.expires_us < time() * 1e6
+def has_expired(step: StepRecord, at_us: int | None = None) -> bool:
+    return step.expires_us is not None and step.expires_us < (at_us or time() * 1e6)
 
 
 async def _check_call(ctx: "Context", gates: Gates, argument: Any, *, first: bool) -> None:

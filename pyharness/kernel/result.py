@@ -125,7 +125,7 @@ def pending_id(step: StepRecord) -> str:
     return f"{step.name}-{step.opened}"
 
 
-def pending_in(record: RunRecord, run_id: str) -> list[Pending]:
+def pending_in(record: RunRecord, run_id: str, at_us: int | None = None) -> list[Pending]:
     return [
         Pending(
             pending_id(step),
@@ -137,7 +137,7 @@ def pending_in(record: RunRecord, run_id: str) -> list[Pending]:
             moment(step.expires_us) if step.expires_us else None,
         )
         for step in record.open_steps
-        if step.state in _PENDING and not has_expired(step)
+        if step.state in _PENDING and not has_expired(step, at_us)
     ]
 
 

@@ -49,6 +49,16 @@ class Turn:
         self.started, self.ended = record.started_us / 1e6, record.moved_us / 1e6
 
 
+def since_silence(turns: list[Turn], following: float, ttl: float | None) -> list[Turn]:
+    """The turns after the last silence longer than `ttl`. `following` is when the next one began."""
+    if ttl is not None:
+        for index in reversed(range(len(turns))):
+            if following - turns[index].ended > ttl:
+                return turns[index + 1 :]
+            following = turns[index].started
+    return turns
+
+
 class Session:
     def __init__(self, name: str, store: Store) -> None:
         self.name, self._store = name, store
@@ -84,12 +94,7 @@ class Session:
         turns, following = list(self.turns.values()), time()
         while run in self.turns and (last := turns.pop()).id != run:
             following = last.started
-        if ttl is not None:
-            for index in reversed(range(len(turns))):
-                if following - turns[index].ended > ttl:
-                    return turns[index + 1 :]
-                following = turns[index].started
-        return turns
+        return since_silence(turns, following, ttl)
 
     async def enter(self, run: "Execution", on_busy: OnBusy, *, resuming: str | None = None) -> None:
         """Make `run` the foreground run, with the turns before it up to date. `leave` must follow."""
