@@ -78,7 +78,7 @@ fn read_run(py: Python<'_>, data: &[u8], live: bool) -> PyResult<RunRecord> {
         name: record.name.into(),
         status: record.status.into(),
         opening: copy(py, record.opening),
-        ending: copy(py, record.endings.last().copied()),
+        ending: copy(py, record.endings.last().map(|ending| ending.1)),
         messages: turn.messages.iter().map(|message| PyBytes::new(py, message).unbind()).collect(),
         open_steps: record.open_steps().map(|step| StepRecord::new(py, step)).collect::<PyResult<_>>()?,
         agent: turn.agent,

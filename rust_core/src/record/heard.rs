@@ -13,6 +13,12 @@ fn letters(text: &str) -> (String, Vec<usize>) {
     (found, ends)
 }
 
+/// Whether one text is the beginning of the other, and neither is empty.
+pub fn begin_alike(one: &str, other: &str) -> bool {
+    let (one, other) = (letters(one).0, letters(other).0);
+    !one.is_empty() && !other.is_empty() && (one.starts_with(&other) || other.starts_with(&one))
+}
+
 /// The new text of each message that must change, and whether all that was said was heard.
 ///
 /// The last message takes whatever is left, so `said` should end with one, even if empty.

@@ -3,7 +3,7 @@
 mod heard;
 pub mod turn;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -50,6 +50,10 @@ pub struct Step<'a> {
     pub state: State,
     /// A write of its own. A composite's effects are in its children.
     pub writes: bool,
+    /// The same, for one that is idempotent.
+    keyed: bool,
+    /// The stretch of execution that last touched it.
+    stretch: u32,
     pub input: Option<&'a [u8]>,
     /// The outcome or, for a write that was settled as having happened, the result given.
     pub output: Option<&'a [u8]>,
@@ -72,9 +76,13 @@ pub struct Record<'a> {
     pub status: &'a str,
     pub name: &'a str,
     pub opening: Option<&'a [u8]>,
-    /// The payload of each status that ended a stretch of execution.
-    pub endings: Vec<&'a [u8]>,
-    pub heard: Option<&'a [u8]>,
+    /// Each resume begins another stretch of execution.
+    stretch: u32,
+    /// The payload of each status that ended a stretch.
+    pub endings: Vec<(u32, &'a [u8])>,
+    /// The last report made in each stretch.
+    heard: BTreeMap<u32, &'a [u8]>,
+    live: bool,
     pub summary: Option<&'a [u8]>,
     pub started_us: u64,
     /// When the status last changed.
@@ -127,7 +135,7 @@ fn bytes(value: Option<&RawValue>) -> &[u8] {
 impl<'a> Record<'a> {
     /// `live` says whether a write with no outcome may still be running.
     pub fn read(data: &'a [u8], live: bool) -> Result<Self> {
-        let mut record = Record::default();
+        let mut record = Record { live, ..Record::default() };
         for event in event::read(data) {
             let event = event?;
             match (event.kind, event.payload) {
@@ -158,12 +166,13 @@ impl<'a> Record<'a> {
     fn note(&mut self, event: &Event<'a>) -> Result<()> {
         let Some(status) = Status::named(event.r#type) else {
             match event.r#type {
-                "heard" => self.heard = event.payload,
+                "heard" => self.heard.extend(event.payload.map(|report| (self.stretch, report))),
                 "summary" => self.summary = event.payload,
                 _ => {}
             }
             return Ok(());
         };
+        self.stretch += u32::from(status == Status::Running && self.status != "initializing");
         (self.status, self.moved_us) = (event.r#type, event.time_us);
         match (status, event.payload) {
             (Status::Initializing, payload) => {
@@ -174,7 +183,7 @@ impl<'a> Record<'a> {
                 self.steps.iter_mut().for_each(|step| step.attempts = 0);
             }
             (_, Some(payload)) => {
-                self.endings.push(payload);
+                self.endings.push((self.stretch, payload));
                 if status == Status::Failed {
                     self.reopen(payload)?;
                 }
@@ -197,6 +206,7 @@ impl<'a> Record<'a> {
             "started" if event.kind == "model" && self.only_models_failed() => {}
             _ => self.unanswered.clear(),
         }
+        self.steps[index].stretch = self.stretch;
         self.steps[index].apply(event, payload)
     }
 
@@ -234,11 +244,12 @@ impl<'a> Step<'a> {
                 let fields: Fields = parse(payload)?;
                 self.state = if event.r#type == "asked" { State::Asked } else { State::Started };
                 self.writes = fields.effect == Some("write");
+                self.keyed = fields.effect == Some("idempotent");
                 self.input = fields.input.map(|input| input.get().as_bytes());
                 (self.opened, self.expires_us) = (event.seq, fields.expires_us);
                 (self.output, self.failure, self.retry) = (None, None, false);
             }
-            "entered" => self.writes = false,
+            "entered" => (self.writes, self.keyed) = (false, false),
             "finished" => {
                 let late = matches!(self.state, State::Unknown | State::NotHappened);
                 self.failure = self.failure.filter(|_| late);

@@ -29,6 +29,7 @@ struct Round<'a> {
     text: String,
     calls: Option<&'a RawValue>,
     results: Vec<Vec<u8>>,
+    stretch: u32,
 }
 
 #[derive(Deserialize)]
@@ -80,14 +81,20 @@ impl<'a> Record<'a> {
         }
         let mut rounds = self.rounds(&mut turn)?;
         self.add_closing_words(&mut rounds)?;
-        if let Some(report) = self.heard {
-            let said: Vec<&str> = rounds.iter().map(|round| round.text.as_str()).collect();
-            let (changes, complete) = heard::align(&said, &parse::<Speech>(report)?.text);
-            turn.cut_off = !complete;
-            for (index, text) in changes {
-                (rounds[index].text, rounds[index].stored) = (text, None);
-            }
+        let mut heard_all = true;
+        for (&stretch, report) in &self.heard {
+            let complete = keep_heard(&mut rounds, stretch, &parse::<Speech>(report)?.text);
+            heard_all = complete || stretch < self.stretch;
         }
+        turn.cut_off = !heard_all || !matches!(self.status, "completed" | "waiting_input");
+        // Words with no call between them are one message.
+        rounds.dedup_by(|next, round| {
+            let joins = round.calls.is_none();
+            if joins {
+                round.absorb(next);
+            }
+            joins
+        });
         for round in rounds {
             turn.messages.extend(round.message());
             turn.messages.extend(round.results);
@@ -100,7 +107,6 @@ impl<'a> Record<'a> {
     }
 
     fn rounds(&self, turn: &mut Turn) -> Result<Vec<Round<'a>>> {
-        turn.cut_off = !matches!(self.status, "completed" | "waiting_input");
         let mut rounds: Vec<Round> = Vec::new();
         let top = || self.steps.iter().filter(|step| !step.path.contains('/'));
         let mut calls: Vec<(&str, &Step)> =
@@ -114,7 +120,8 @@ impl<'a> Record<'a> {
             if outcome.guarded && !self.passed(&format!("output_guard#{number}")) {
                 continue;
             }
-            let mut round = Round { text: outcome.text.unwrap_or_default(), ..Round::default() };
+            let text = outcome.text.unwrap_or_default();
+            let mut round = Round { text, stretch: step.stretch, ..Round::default() };
             if let Some(stored) = outcome.message {
                 let message: Message = parse(stored.get().as_bytes())?;
                 (round.stored, round.calls) = (Some(stored), message.tool_calls);
@@ -133,30 +140,27 @@ impl<'a> Record<'a> {
         Ok(rounds)
     }
 
-    /// Ends on a round with no calls, which holds what was said beside the agent's own replies.
+    /// Adds what was said beside the agent's own replies. A fallback line goes if the run was resumed.
     fn add_closing_words(&self, rounds: &mut Vec<Round>) -> Result<()> {
-        let mut last = rounds.pop_if(|last| last.calls.is_none()).unwrap_or_default();
-        for (index, ending) in self.endings.iter().enumerate() {
+        for &(stretch, ending) in &self.endings {
             let speech: Speech = parse(ending)?;
-            let stands = index + 1 == self.endings.len() && self.status != "running";
-            for words in [speech.said.as_str(), if stands { &speech.fallback } else { "" }] {
-                if !words.is_empty() {
-                    last.text = format!("{} {words}", last.text.trim_end()).trim_start().to_owned();
-                    last.stored = None;
-                }
-            }
+            let fallback = if stretch == self.stretch { speech.fallback } else { String::new() };
+            let words = [speech.said, fallback].into_iter().filter(|text| !text.is_empty());
+            rounds.extend(words.map(|text| Round { text, stretch, ..Round::default() }));
         }
-        rounds.push(last);
+        rounds.sort_by_key(|round| round.stretch);
         Ok(())
     }
 
     /// What the model is told of a call: its outcome, or where it stands.
     pub fn result(&self, call: Option<&Step<'a>>) -> Result<Cow<'a, str>> {
         const NOT_RUN: &str = "Not run: the turn ended before this call began.";
+        const UNKNOWN: &str = "Unknown: this call may or may not have taken effect. Do not repeat it.";
         let Some(call) = call else { return Ok(NOT_RUN.into()) };
-        let at_work = matches!(self.status, "running" | "retrying" | "waiting_input" | "paused");
         let inside =
             |step: &Step| step.path.strip_prefix(call.path).is_some_and(|rest| rest.starts_with('/'));
+        let waits_inside =
+            || matches!(self.status, "waiting_input" | "paused") && self.steps.iter().any(inside);
         Ok(match call.state {
             State::Finished | State::Happened => as_text(call.output.unwrap_or_default()),
             State::Asked | State::Approved if self.status == "terminated" => NOT_RUN.into(),
@@ -164,16 +168,17 @@ impl<'a> Record<'a> {
             State::Approved => "Approved: this call is about to run. Do not repeat it.".into(),
             State::Rejected => "Error: the approval was refused, so this call did not run.".into(),
             State::NotHappened => "Error: this call did not take effect.".into(),
-            State::Started if call.writes || at_work => "In progress. Do not repeat this call.".into(),
-            State::Unknown if call.failure.is_none() => {
-                "Unknown: this call may or may not have taken effect. Do not repeat it.".into()
+            State::Started if call.writes || (call.keyed && self.live) || waits_inside() => {
+                "In progress. Do not repeat this call.".into()
             }
+            State::Started if call.keyed => UNKNOWN.into(),
+            State::Unknown if call.failure.is_none() => UNKNOWN.into(),
             State::Started | State::Failed | State::Unknown => {
                 let failure = call.failure.map(parse::<Fields>).transpose()?.and_then(|fields| fields.error);
                 let told = failure.map(|error| format!("Error: {}", error.message));
                 let mut text = told.unwrap_or_else(|| "Error: this call was interrupted.".into());
                 // A composite that was cut may have written already, and the model must not do it again.
-                for write in self.steps.iter().filter(|step| step.writes && inside(step)) {
+                for write in self.steps.iter().filter(|step| (step.writes || step.keyed) && inside(step)) {
                     text += &format!("\nIts step {}: {}", write.name(), self.result(Some(write))?);
                 }
                 match call.fallback {
@@ -189,7 +194,32 @@ fn index_of<'a>(step: &Step<'a>) -> &'a str {
     step.path.rsplit('#').next().unwrap_or_default()
 }
 
+/// Cuts the words of a stretch down to a report, and returns whether all of them were heard.
+fn keep_heard(rounds: &mut Vec<Round>, stretch: u32, report: &str) -> bool {
+    let end = rounds.partition_point(|round| round.stretch <= stretch);
+    rounds.insert(end, Round { stretch, ..Round::default() });
+    let said: Vec<&str> = rounds[..=end].iter().map(|round| round.text.as_str()).collect();
+    // After a resume, a report may tell of the whole run, or only of what was said since.
+    let own = rounds.partition_point(|round| round.stretch < stretch);
+    let start = if heard::begin_alike(&said[..own].concat(), report) { 0 } else { own };
+    let (changes, complete) = heard::align(&said[start..], report);
+    for (index, text) in changes {
+        (rounds[start + index].text, rounds[start + index].stored) = (text, None);
+    }
+    complete
+}
+
 impl Round<'_> {
+    /// Takes over the round that follows this one, which has no calls of its own.
+    fn absorb(&mut self, next: &mut Self) {
+        if self.text.is_empty() {
+            std::mem::swap(self, next);
+        } else if !next.text.is_empty() || next.calls.is_some() {
+            self.text = format!("{} {}", self.text.trim_end(), next.text.trim_start()).trim_end().to_owned();
+            (self.stored, self.calls, self.results) = (None, next.calls, std::mem::take(&mut next.results));
+        }
+    }
+
     fn message(&self) -> Option<Vec<u8>> {
         if let Some(stored) = self.stored {
             return Some(stored.get().into());
