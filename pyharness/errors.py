@@ -58,6 +58,7 @@ class ReplayMismatch(HarnessError):
     """Today's code asks for something other than what the journal holds."""
 
     kind = "mismatch"
+    recorded = current = ""  # the two sides
 
 
 class StoreError(HarnessError):

@@ -143,6 +143,23 @@ class Harness:
         """Go on after a crash, a pause, a failure or a decision. What has finished does not run again."""
         return await self.start_resume(runnable, run_id, deps=deps, budget=budget)
 
+    async def fork(
+        self,
+        runnable: Target,
+        run_id: str,
+        step: str,
+        *,
+        state: Mapping[str, Any] | None = None,
+        writes: bool = False,
+        deps: Any = None,
+        budget: Budget | None = None,
+    ) -> Result:
+        """Run again from a step of a recorded run, as a new run. `state` changes fields of a graph's."""
+        from pyharness.audit.forks import record_fork
+
+        fork = await record_fork(self._host, as_runnable(runnable), run_id, step, state, writes)
+        return await self.resume(runnable, fork, deps=deps, budget=budget)
+
     async def decide(
         self,
         run_id: str,

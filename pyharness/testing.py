@@ -8,14 +8,14 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pyharness.errors import UsageError
 from pyharness.model import Endpoint
 
-__all__ = ["Call", "Cut", "Fail", "ScriptedEndpoint", "Stall", "Think"]
+__all__ = ["Call", "Cut", "Fail", "ScriptedEndpoint", "Stall", "Think", "assert_replays"]
 
 
 @dataclass(frozen=True)
@@ -246,6 +246,20 @@ class ScriptedEndpoint:
         self.disconnects += 1
         self._changed.set()
         raise EOFError
+
+
+def assert_replays(runnable: Any, source: Any, run_id: str | None = None, **options: Any) -> None:
+    """Fail if today's code diverges from a store or an archive. It takes what `audit.replay` does.
+
+    It blocks, in any test: one that had to be awaited would pass whenever the `await` was forgotten.
+    """
+    from pyharness.audit import replay
+
+    __tracebackhide__ = True
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(asyncio.run, replay(runnable, source, run_id, **options)).result()
+    if found:
+        raise AssertionError("\n".join(map(str, found)))
 
 
 def _parts(reply: Scripted) -> list[Part]:

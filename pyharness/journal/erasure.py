@@ -11,6 +11,11 @@ Subject: TypeAlias = tuple[str | None, str | None]  # a session, or else the id 
 AT_ONCE = 64  # subjects in one transaction, which others' flushes wait for
 
 
+def forks_of(run: str) -> str:
+    """The session that holds the forks of a run that has none, so that they can be erased with it."""
+    return f"forks/{run}"
+
+
 async def choose(
     store: Store, session: str | None, run: str | None, older_than: timedelta | None
 ) -> tuple[list[Subject], int | None]:
@@ -26,4 +31,4 @@ async def choose(
     found = await store.find(run)
     if found is not None and found.session is not None:
         raise UsageError(f"run {found.id} is part of a session, which can only be erased whole")
-    return [] if found is None else [(None, found.id)], None
+    return [] if found is None else [(forks_of(found.id), None), (None, found.id)], None

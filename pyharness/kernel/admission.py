@@ -51,10 +51,13 @@ async def admit(
     if refusal is not None and not hold:
         raise refusal
     gates, writes = step.gates or _NONE, ctx.effect != "read"
+    if writes and not run.may_write:
+        raise Blocked(f"{step.name} was not run, as it writes and this is a fork: writes=True allows that")
     decision = from_json(past.decision) if past and past.decision else {}
     state = past.state if past else None
     # Whether approval was needed is read back, not decided again.
-    cleared = (ctx.composite and bool(ctx.past)) or state in ("started", "not_happened")
+    inside = ctx.composite and bool(ctx.past) and state not in ("asked", "rejected")  # a fork asks again
+    cleared = inside or state in ("started", "not_happened")
     cleared = cleared or (decision.get("decision") == "approve" and state != "asked")
     asks = not cleared and (state in ("asked", "rejected") or await _ask(gates.approval, ctx, argument))
 

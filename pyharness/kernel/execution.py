@@ -6,7 +6,7 @@ can restart it, and no `except Exception` can swallow it.
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
@@ -63,6 +63,8 @@ class Execution:
     pausing = False
     overtaken = False  # a later run has joined its session
     replay_only = False  # a step that is not in the journal is an error
+    stand_in: Callable[..., Awaitable[Any]] | None = None  # with `replay_only`, what answers for every step
+    may_write = True  # a fork does not, unless it was asked to
     claimed_at = 0  # how many events must be stored before this run is known to be the only owner
     steps = 0
     deadline = inf

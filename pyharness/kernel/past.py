@@ -6,7 +6,8 @@ from io import BytesIO
 
 from pyharness._core import RunInfo, read_events
 from pyharness.journal import Store
-from pyharness.kernel.sessions import Turn, since_silence
+from pyharness.kernel.execution import Execution
+from pyharness.kernel.sessions import Session, Turn, since_silence
 
 
 def lines_until(data: bytes, time_us: int) -> list[bytes]:
@@ -43,3 +44,11 @@ async def earlier_turns(
     runs = await earlier_runs(store, session, position, time_us)
     turns = [Turn(run, data, data.count(b"\n"), True) for run, data in runs.items()]
     return since_silence(turns, time_us / 1e6, ttl)
+
+
+async def look_back(run: Execution, info: RunInfo, data: bytes) -> None:
+    """Give a replay or a fork the turns that the recorded run had, in a session that nothing else shares."""
+    store, (position, time_us) = run.host.store, place_of(info, data)
+    run.turns = await earlier_turns(store, info.session, position, time_us, run.host.settings.session_ttl)
+    if info.session is not None and position is not None:
+        run.session = Session(info.session, store)

@@ -50,6 +50,7 @@ def mismatch(ctx: "Context", recorded: str, now: str) -> asyncio.CancelledError:
     error = ReplayMismatch(
         f"the journal has {recorded}, but the code now has {now}: resume with the code that began the run"
     )
+    error.recorded, error.current = recorded, now
     return ctx.run.stop("failed", locate(error, ctx.run.id, ctx.path, None))
 
 

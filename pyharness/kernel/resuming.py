@@ -10,6 +10,7 @@ from pyharness.kernel.codec import encode
 from pyharness.kernel.execution import Execution
 from pyharness.kernel.limits import DEFAULT_BUDGET, Budget
 from pyharness.kernel.opening import Request, join_session, record_running
+from pyharness.kernel.past import look_back
 from pyharness.kernel.sessions import GRACE_SECONDS
 
 
@@ -22,13 +23,14 @@ async def reopen(run: Execution, request: Request, info: RunInfo) -> bool:
         return False
     while (other := host.executing.get(info.id)) is not None:  # it may be on its way to a stop
         await other.finished()
-    if info.session is not None:
+    fork = opening.get("fork")
+    if info.session is not None and not fork:
         run.session = host.sessions.take(info.session)
         run.session.discard_speculation()
         await run.session.enter(run, "queue", resuming=info.id)
     elif info.id in host.writes:
         await asyncio.wait(host.writes[info.id], timeout=GRACE_SECONDS)
-    run.use(await host.acquire(info.id, foreground=True))
+    run.use(await host.acquire(info.id, foreground=not fork))
     run.held = True
     if _has_ended(run.journal.status, request):  # someone else got there first
         return False
@@ -44,7 +46,10 @@ async def reopen(run: Execution, request: Request, info: RunInfo) -> bool:
     about = {"kind": opening["kind"], "name": info.name, "session": info.session}
     record_running(run, {"reason": "resumed", **about})
     _restore(run, opening)
-    if (session := run.session) is not None:
+    if fork:
+        run.may_write = fork["writes"]
+        await look_back(run, info, data)
+    elif (session := run.session) is not None:
         await session.sync()
         if info.id not in session.turns:  # it was cut off between its opening and its place
             join_session(run, "queue")

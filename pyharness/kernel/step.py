@@ -45,6 +45,7 @@ class Step:
     codec: Codec
     effect: Effect = "read"
     composite: bool = False  # known to be one in advance: a function becomes one when it first calls
+    may_call: bool = True  # False for a function that takes no context
     timeout: float | None = None  # None is DEFAULT_TIMEOUT, or no limit for a composite
     on_error: OnError | None = None
     guarded: bool = False  # its input stays out of history until a guard has passed it
@@ -70,11 +71,13 @@ async def perform(
     run = parent.run
     ctx = parent.child(step, index, input)
     past = parent.past.pop(ctx.path, None) if parent.past else None
-    if past is not None and (value := recall(ctx, past, argument)) is not AGAIN:
+    if past is not None and run.stand_in is None and (value := recall(ctx, past, argument)) is not AGAIN:
         return value
     if ctx.finished:  # a derived output: the children give it again
         return await step.action(ctx, argument)
     if run.ending or run.pausing or run.replay_only or run.steps >= run.budget.max_steps:
+        if run.stand_in is not None:
+            return await run.stand_in(ctx, past, argument, refusal)
         admission.check_run(ctx, new=past is None)
     if past is None:
         run.steps += 1

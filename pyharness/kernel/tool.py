@@ -139,6 +139,7 @@ class Tool(Generic[P, R]):
             action=partial(_spoken, action) if options.get("speak") and not self.inner else action,
             codec=codec,
             effect=options.get("effect", default),
+            may_call=self.context_name is not None,
             timeout=options.get("timeout"),
             on_error=options.get("on_error"),
             gates=self._gates(unpack) if gated or "guard" in options or options.get("read_back") else None,
