@@ -194,6 +194,8 @@ class Harness:
     async def pending(self, run_id: str | None = None) -> list[Pending]:
         """What awaits a decision in one run, or in all."""
         host, found = self._host, []
+        if run_id is not None and (run := self._execution(run_id)) is not None:
+            return pending_in(read_run(run.journal.data(), True), run_id)
         for info in await self.store.pending() if run_id is None else [await host.find(run_id)]:
             found += pending_in(read_run(await host.read(info.id), info.live), info.alias or info.id)
         return found

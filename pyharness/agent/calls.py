@@ -99,9 +99,11 @@ class Calls:
                 call.refusal = RepeatedCall(
                     f"{loop.message}. This call was not run. Answer with what you have."
                 )
-        elif ctx.run.overtaken and ctx.parent is None and f"{name}#{index}" not in (ctx.past or ()):
-            # Later turns were told that it had not run, and may have made the call themselves.
-            call.refusal = ToolError("this call was not run, as the conversation had moved on")
+        elif ctx.run.overtaken and ctx.parent is None:
+            past = (ctx.past or {}).get(f"{name}#{index}")
+            if past is None or past.state in ("failed", "not_happened"):
+                # Later turns were told that it had not run, and may have made the call themselves.
+                call.refusal = ToolError("this call was not run, as the conversation had moved on")
         return call
 
     def _prepare_unknown(self, call: Requested, text: str) -> Requested:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pyharness._core import Reply, text_message
 from pyharness.agent import summaries, window
 from pyharness.agent.calls import Calls
+from pyharness.agent.guards import both
 from pyharness.agent.handoffs import in_team
 from pyharness.agent.models import Call, Choice
 from pyharness.agent.prompt import Rendered
@@ -15,7 +16,7 @@ from pyharness.agent.voice import Voice
 from pyharness.errors import ContextOverflow, HarnessError, InvalidOutput, ToolError, UsageError
 from pyharness.kernel.codec import encode
 from pyharness.kernel.context import Context, all_or_none
-from pyharness.kernel.step import perform
+from pyharness.kernel.step import Step, perform
 from pyharness.model import Endpoint
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ async def converse(first: "Agent", ctx: Context, input: Any) -> Any:
     calls = Calls(ctx, talk.voice, (first.loops or ctx.run.host.settings.loops).fresh())
     team, corrections = [agent.name], 0
     await talk.hand_to(agent)
-    reply = await (talk.ask_while_guarding(first, input) if first.input_guard else talk.ask())
+    guard = both(first.input_guard, agent.input_guard)
+    reply = await (talk.ask_while_guarding(guard, input) if guard else talk.ask())
     while True:
         if reply.calls:
             if talk.guarded:
@@ -42,6 +44,8 @@ async def converse(first: "Agent", ctx: Context, input: Any) -> Any:
                 team.append(agent.name)
                 if loop := calls.detector.check_chain(team):
                     ctx.escalate(loop.message, priority="high", context={"agents": team, "input": input})
+                if agent.input_guard is not None and agent.name not in team[:-1]:
+                    await perform(ctx, agent.input_guard, talk.number + 1, input, b"null")
                 await talk.hand_to(agent)
             reply = await talk.ask()
             continue
@@ -92,8 +96,7 @@ class Conversation:
         ctx, prompt, self.agent = self.ctx, agent.prompt, agent
         self._choices = agent.models.fixed or await agent.models.pick(ctx)
         self._prompt = prompt.fixed if prompt.fixed and ctx.run.mask is None else await prompt.render(ctx)
-        # The first agent's guard covers its colleagues, or a handoff would be a way round it.
-        self._guard = agent.output_guard or self._first.output_guard
+        self._guard = both(self._first.output_guard, agent.output_guard)
         self.guarded = self._guard is not None
         self._labels = b'{"agent":%b,%b' % (encode(agent.name), b'"guarded":true,' if self._guard else b"")
         known = ctx.run.session is not None and ctx.run.session.prompt == self._prompt.reference
@@ -140,12 +143,11 @@ class Conversation:
                 raise run.stop("terminated", run.budget.exceeded(allowance[1]))
             return reply
 
-    async def ask_while_guarding(self, agent: "Agent", input: Any) -> Reply:
+    async def ask_while_guarding(self, step: Step, input: Any) -> Reply:
         """The guard overlaps the request, and holds back its text and its calls."""
 
         async def guard() -> None:
-            assert agent.input_guard is not None
-            await perform(self.ctx, agent.input_guard, 0, input, b"null")
+            await perform(self.ctx, step, 0, input, b"null")
             self.voice.release()
 
         self.voice.holds += 1

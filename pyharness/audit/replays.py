@@ -26,7 +26,7 @@ from pyharness.journal import Store
 from pyharness.kernel.breakers import Breaker
 from pyharness.kernel.codec import Mask, encode, masked
 from pyharness.kernel.context import Context
-from pyharness.kernel.execution import Execution, Waiting
+from pyharness.kernel.execution import HANDED_OVER, Execution, Waiting
 from pyharness.kernel.failures import as_error, describe, locate, restore
 from pyharness.kernel.host import Host, Settings
 from pyharness.kernel.limits import Budget
@@ -108,7 +108,6 @@ class Replay(Execution):
         # The parent's code made a fork's copies, so only what they give is of use.
         self._copied = {event.path for event in events[: opening.get("fork", {}).get("events", 0)]}
         self._unrecorded: list[str] = []
-        self._last_begun = next((event.path for event in reversed(events) if event.type == "started"), None)
 
     async def play(self, runnable: Runnable) -> None:
         self.task, step, opening = asyncio.current_task(), runnable.step, self._opening
@@ -170,8 +169,8 @@ class Replay(Execution):
                 return value
         elif ctx.past:
             self._compare(ctx.path, "steps", self._left(ctx) or "none", "none")
-        if past.state == "unknown" and ctx.path == self._last_begun and "escalation" in self._ending:
-            raise Waiting  # a write that escalated, and so never returned
+        if past.output == HANDED_OVER and "escalation" in self._ending:
+            raise Waiting  # a step that escalated, and so never returned
         try:
             value = recall(ctx, past, argument)
             if value is AGAIN and failure and failure["kind"] != "cancelled":

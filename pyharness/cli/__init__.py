@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from pyharness import HarnessError, __version__
-from pyharness.cli import chat, demo, doctor, record, replay, report, runs
+from pyharness.cli import chat, decisions, demo, doctor, record, replay, report, runs
 from pyharness.cli.terminal import safe
 from pyharness.errors import UsageError
 
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         demo,
         chat,
         runs,
+        decisions,
         doctor,
         record,
         replay,

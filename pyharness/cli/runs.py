@@ -8,7 +8,7 @@ from typing import Any
 
 from pyharness._core import RunInfo, read_events, read_run
 from pyharness.cli.stores import opened
-from pyharness.cli.terminal import safe
+from pyharness.cli.terminal import one_line
 from pyharness.cli.timeline import WIDTH, shown, timeline
 from pyharness.journal import Store
 from pyharness.kernel.host import find_run
@@ -49,7 +49,7 @@ async def list_runs(args: argparse.Namespace) -> int:
         rows.append(
             (info.alias or info.id, started, info.name, _status(info), str(info.events), info.session or "")
         )
-    cells = [[_one_line(cell) for cell in row] for row in rows]
+    cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -69,7 +69,7 @@ async def show(args: argparse.Namespace) -> int:
         print(_as_json(info, record))
         return 0
     session = f", session {info.session}" if info.session else ""
-    print(_one_line(f"{info.name}: {_status(info)} (run {info.alias or info.id}{session})"))
+    print(one_line(f"{info.name}: {_status(info)} (run {info.alias or info.id}{session})"))
     print(f"Started {moment(info.created_us):%Y-%m-%d %H:%M:%S} UTC\n")
     for line in timeline(record, full=args.full):
         print(line)
@@ -89,7 +89,7 @@ async def _show_at(store: Store, info: RunInfo, args: argparse.Namespace) -> int
         print(json.dumps(asdict(then), indent=2, default=datetime.isoformat))
         return 0
     at = f"at event {then.event}, {then.time:%Y-%m-%d %H:%M:%S.%f} UTC"
-    print(_one_line(f"{info.name}: {then.status} {at} (run {then.run_id})"))
+    print(one_line(f"{info.name}: {then.status} {at} (run {then.run_id})"))
     parts = {
         "Steps": [f"{step.path}: {step.status}" for step in then.steps],
         "Pending": [f"{each.id} ({each.kind}): {shown(each.arguments)}" for each in then.pending],
@@ -100,7 +100,7 @@ async def _show_at(store: Store, info: RunInfo, args: argparse.Namespace) -> int
     for title, lines in parts.items():
         lines = [line if args.full or len(line) <= WIDTH else line[:WIDTH] + "…" for line in lines]
         if lines:
-            print(f"\n{title}", *map(_one_line, lines), sep="\n  ")
+            print(f"\n{title}", *map(one_line, lines), sep="\n  ")
     return 0
 
 
@@ -143,10 +143,6 @@ def _described(info: RunInfo) -> dict[str, Any]:
 def _status(info: RunInfo) -> str:
     note = " (erased)" if info.erased else " (crashed)" if info.status in EXECUTING and not info.live else ""
     return info.status + note
-
-
-def _one_line(text: str) -> str:
-    return safe(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _when(text: str) -> int | datetime:

@@ -53,14 +53,7 @@ async def admit(
     gates, writes = step.gates or _NONE, ctx.effect != "read"
     if writes and not run.may_write:
         raise Blocked(f"{step.name} was not run, as it writes and this is a fork: writes=True allows that")
-    decision = from_json(past.decision) if past and past.decision else {}
-    state = past.state if past else None
-    # Whether approval was needed is read back, not decided again.
-    inside = ctx.composite and bool(ctx.past) and state not in ("asked", "rejected")  # a fork asks again
-    cleared = inside or state in ("started", "not_happened")
-    cleared = cleared or (decision.get("decision") == "approve" and state != "asked")
-    asks = not cleared and (state in ("asked", "rejected") or await _ask(gates.approval, ctx, argument))
-
+    asks = await _needs_approval(ctx, gates, argument, past)
     if run.gate is not None and (writes or asks):
         await asyncio.shield(run.gate)
     if run.claimed_at and step.kind not in ("model", "guard"):
@@ -68,11 +61,11 @@ async def admit(
             await run.host.store.flush(run.journal)
         run.claimed_at = 0
     if past is not None:
-        _check_decision(past, decision)
+        _check_decision(past)
     try:
         if refusal is not None:
             raise refusal
-        await _check_call(ctx, gates, argument, first=past is None or state == "failed")
+        await _check_call(ctx, gates, argument, first=past is None or past.state == "failed")
     except ToolError:
         if not hold:
             raise
@@ -96,19 +89,38 @@ def judge(verdict: object) -> None:
         raise Blocked(verdict if isinstance(verdict, str) and verdict else "a guard refused it")
 
 
-async def _ask(check: Check | None, ctx: "Context", argument: Any) -> Any:
+async def _ask(check: Check, ctx: "Context", argument: Any) -> Any:
+    what = f"a check before {ctx.step.name}"
     try:
-        return None if check is None else await check(ctx, argument)
+        async with asyncio.timeout(ctx.step.seconds) as limit:
+            return await check(ctx, argument)
     except Exception as raised:
-        error = as_error(raised, f"a check before {ctx.step.name}", ctx.run.id)
+        error = ctx.step.too_slow(what) if limit.expired() else as_error(raised, what, ctx.run.id)
     error.retryable = False
     raise error
 
 
-def _check_decision(past: StepRecord, decision: dict[str, Any]) -> None:
+async def _needs_approval(ctx: "Context", gates: Gates, argument: Any, past: StepRecord | None) -> bool:
+    """What the journal says of this stands, whatever the code would say now."""
+    if past is not None:
+        if past.expires_us is not None:  # it was asked for, and the step has not started since
+            return _decision(past).get("decision") != "approve" or has_expired(past)
+        if ctx.past or past.decision or past.state == "started":
+            return False
+    return gates.approval is not None and bool(await _ask(gates.approval, ctx, argument))
+
+
+def _decision(past: StepRecord) -> dict[str, Any]:
+    fields: dict[str, Any] = from_json(past.decision or b"{}")
+    return fields
+
+
+def _check_decision(past: StepRecord) -> None:
     if past.state == "rejected":
-        reason = f": {decision['reason']}" if decision.get("reason") else ""
-        raise Rejected(f"the approval was refused, so {past.name} did not run{reason}")
+        reason = _decision(past).get("reason")
+        raise Rejected(
+            f"the approval was refused, so {past.name} did not run{f': {reason}' if reason else ''}"
+        )
     if past.state in ("asked", "approved") and has_expired(past):
         raise Rejected(f"the approval expired, so {past.name} did not run")
     if past.state == "asked":
@@ -143,7 +155,7 @@ async def _reserve(ctx: "Context", key: str) -> None:
     Each attempt takes it under a new token, so two that find it free cannot both go on.
     """
     run, host = ctx.run, ctx.run.host
-    key = f"{host.settings.app}/{key}" if host.settings.app else key
+    key = f"{run.app}/{key}" if run.app else key
     await host.store.flush(run.journal)
     mine, holder = (run.journal.id, f"{ctx.path}@{run.journal.events}"), None
     while (holder := await host.store.reserve(key, *mine, holder)) != mine:

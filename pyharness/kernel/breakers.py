@@ -23,6 +23,7 @@ class Breaker:
 @dataclass
 class _Circuit:
     failures: deque[float]
+    forget_at: float = 0.0  # when its last failure leaves the window
     open_until: float | None = None
     probe: object = None
 
@@ -30,11 +31,19 @@ class _Circuit:
 class Circuits(dict[str, _Circuit]):
     """The tools and endpoints that have failed, by key. A healthy one costs nothing."""
 
+    _tidy_at = 0.0
+
     def admit(self, key: str, name: str, caller: object) -> None:
+        if (now := monotonic()) > self._tidy_at:
+            self._tidy_at = now + 1
+            for healed in [
+                key for key, each in self.items() if each.open_until is None and each.forget_at < now
+            ]:
+                del self[healed]
         circuit = self.get(key)
         if circuit is None or circuit.open_until is None:
             return
-        if monotonic() < circuit.open_until or circuit.probe is not None:
+        if now < circuit.open_until or circuit.probe is not None:
             raise BreakerOpen(f"{name} keeps failing and is unavailable for now; carry on without it")
         circuit.probe = caller
 
@@ -42,6 +51,7 @@ class Circuits(dict[str, _Circuit]):
         circuit = self.setdefault(key, _Circuit(deque(maxlen=breaker.failures)))
         now = monotonic()
         circuit.failures.append(now)
+        circuit.forget_at = now + breaker.window
         if len(circuit.failures) == breaker.failures and now - circuit.failures[0] <= breaker.window:
             circuit.open_until = now + breaker.cooldown
 

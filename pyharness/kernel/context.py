@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from itertools import groupby
 from math import inf
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from pyharness._core import StepRecord
 from pyharness.errors import HarnessError, LoopDetected, UsageError
 from pyharness.kernel.codec import encode, masked
-from pyharness.kernel.execution import Escalation, Execution, Waiting
+from pyharness.kernel.execution import HANDED_OVER, Escalation, Execution, Waiting
 from pyharness.kernel.recall import mismatch
 from pyharness.kernel.step import Effect, Step, perform
 from pyharness.kernel.tool import Runnable, as_runnable
@@ -35,6 +36,7 @@ class Context:
     once: str | None = None
     notes: dict[str, Any] | None = None  # recorded with a failure
     past: dict[str, StepRecord] | None = None  # children that have yet to be replayed
+    branches: "dict[object, asyncio.Task[Any]] | None" = None  # the task of each call in progress
     _visits: dict[str, int] | None = None
     _outputs: dict[str, Any] | None = None
 
@@ -107,6 +109,9 @@ class Context:
         """End the run by handing it to a person. The run is completed, and its output is the `Escalation`."""
         data = encode(Escalation(reason, priority, context))
         stored = json.loads(masked(data, self.run.mask) if self.run.mask else data)
+        if self.running and not self.composite:  # or a write would be left with no outcome
+            self.run.append("finished", self.step.kind, self.path, HANDED_OVER, 0.0)
+            self.finished = True
         raise self.run.stop("completed", escalation=Escalation(**stored))
 
     @property
@@ -124,8 +129,12 @@ class Context:
     def enter(self) -> None:
         """Become a composite, if the nesting allows it."""
         run = self.run
-        if self.abandoned:
+        if self.abandoned or self.error or (self.running and self.finished):
             raise asyncio.CancelledError
+        if self.step.gates and not (self.running or self.finished):
+            raise UsageError(
+                f"a check of {self.step.name} cannot call steps: call them in the function itself"
+            )
         if not self.composite:
             self.composite = True
             self.deadline = self.deadline if self.step.timeout else inf
@@ -160,6 +169,19 @@ class Context:
             raise Waiting
         return [results[position] for position in range(len(results))]
 
+    async def end_branches(self) -> None:
+        """A function can leave calls behind, as `asyncio.gather` does when one raises. None outlives it."""
+        tasks = set((self.branches or {}).values())
+        try:
+            if isinstance(sys.exception(), Waiting):
+                await asyncio.wait(tasks)
+        finally:
+            self.abandoned = True
+            for task in tasks:
+                if not task.cancelling():  # or its cleaning up would be cut short
+                    task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
     def _visit(self, target: Runnable) -> int:
         visits = self._visits = self._visits or {}
         visit = visits[target.step.name] = visits.get(target.step.name, -1) + 1
@@ -167,10 +189,16 @@ class Context:
 
     async def _call(self, target: Runnable, index: int | str, input: Any, first: bool) -> Any:
         self.enter()
-        if first and self.past:
-            await self._expect(f"{self.prefix}{target.step.name}#{index}")
-        value, data = accept(target, input, self.run)
-        output = await perform(self, target.step, index, value, data)
+        branches = self.branches = {} if self.branches is None else self.branches
+        if task := asyncio.current_task():
+            branches[target.step.name, index] = task
+        try:
+            if first and self.past:
+                await self._expect(f"{self.prefix}{target.step.name}#{index}")
+            value, data = accept(target, input, self.run)
+            output = await perform(self, target.step, index, value, data)
+        finally:
+            branches.pop((target.step.name, index), None)
         self.keep(target.step, output)
         return output
 
@@ -195,10 +223,9 @@ def accept(target: Runnable, input: Any, run: Execution) -> tuple[Any, bytes]:
 async def all_or_none(tasks: "list[asyncio.Task[Any]]") -> None:
     """Wait for tasks. The first error, or a cancellation, ends them all before it is raised."""
     try:
-        await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
+        done = (await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))[0] if tasks else set()
+    finally:
+        if left := [task for task in tasks if task.cancel() or task.cancelled() or task.exception()]:
+            await asyncio.gather(*left, return_exceptions=True)
+    for task in sorted((task for task in tasks if task in done), key=asyncio.Task.cancelled):
+        task.result()

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pyharness")
 log.addHandler(logging.NullHandler())  # quiet until the host sets logging up
 
+HANDED_OVER = b'"Handed to a person."'  # the output of a step that escalates
+
 
 @dataclass(frozen=True)
 class Escalation:
@@ -74,7 +76,7 @@ class Execution:
 
     def __init__(self, host: Host, run_id: str, budget: Budget, deps: Any, events: EventQueue | None) -> None:
         self.host, self.id, self.budget, self.deps, self.events = host, run_id, budget, deps, events
-        self.mask = host.settings.mask
+        self.mask, self.app = host.settings.mask, host.settings.app
         self.input: Any = None
         self.history: list[bytes] = []
         self.turns: list[Turn] = []

@@ -1,7 +1,7 @@
 """What is added to a run from outside its execution: decisions, heard text, and an end."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pyharness._core import read_events, read_run
 from pyharness.errors import Cancelled, Conflict, UsageError
@@ -38,6 +38,10 @@ async def decide(
 ) -> None:
     if not isinstance(by, str) or not by.strip():
         raise UsageError("a decision must say who made it: give by=")
+    if decision not in get_args(Decision):
+        raise UsageError(f"{decision!r} is not among the decisions {get_args(Decision)}")
+    if result is not None and decision != "happened":
+        raise UsageError(f"only a write that happened has a result, and the decision is {decision!r}")
     fields = {"id": pending, "decision": decision, "by": by} | ({"reason": reason} if reason else {})
     mask = host.settings.mask
     settled = masked(encode(result), mask) if mask else encode(result)
@@ -61,6 +65,8 @@ async def decide(
         if has_expired(step):
             raise Conflict(f"the request for approval of {pending} has expired: resume the run to refuse it")
         journal.append("decided", step.kind, step.path, payload)
+        if decision == "not_happened" and stored_id in host.executing:
+            host.executing[stored_id].unsettled.pop(step.path, None)
 
 
 def _earlier_decision(data: bytes, pending: str) -> dict[str, Any] | None:

@@ -43,6 +43,10 @@ def record_opening(run: Execution, request: Request, *, speculative: bool) -> No
     extra = b',"speculative":true' if speculative else b""
     if step.guarded:
         extra += b',"guarded":true'
+    if run.mask is not None:
+        extra += b',"masked":true'
+    if run.app:
+        extra += b',"app":%b' % encode(run.app)
     if run.budget is not DEFAULT_BUDGET:
         extra += b',"budget":%b' % encode(asdict(run.budget))
     if run.history:

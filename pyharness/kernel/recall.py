@@ -34,9 +34,7 @@ def recall(ctx: "Context", past: StepRecord, argument: Any) -> Any:
             if state == "finished" and not codec.derived:
                 return codec.restore(past.output or b"", argument)
             if state == "happened":
-                value, payload = codec.store(codec.load(past.output or b""), argument)
-                ctx.run.append("finished", past.kind, past.path, payload, 0.0)
-                return value
+                return _settled(ctx, past, argument)
             ctx.finished = state == "finished"
             return AGAIN
     except HarnessError as error:
@@ -44,6 +42,21 @@ def recall(ctx: "Context", past: StepRecord, argument: Any) -> Any:
             ctx, _shown("the outcome", past.output), f"a type that refuses it ({error})"
         ) from error
     raise _seen(ctx, past)
+
+
+def _settled(ctx: "Context", past: StepRecord, argument: Any) -> Any:
+    """The result that a decision gave a write. One that does not fit is asked for again."""
+    run, codec = ctx.run, ctx.step.codec
+    try:
+        value, payload = codec.store(codec.load(past.output or b""), argument)
+    except HarnessError as error:
+        run.append(
+            "asked", past.kind, past.path, b'{"effect":"write","input":%b}' % (ctx.input or b"null"), 0.0
+        )
+        misfit = ReplayMismatch(f"{past.name} cannot have the result it was given ({error}): settle it again")
+        raise run.stop("failed", locate(misfit, run.id, ctx.path, run.mask)) from error
+    run.append("finished", past.kind, past.path, payload, 0.0)
+    return value
 
 
 def mismatch(ctx: "Context", recorded: str, now: str) -> asyncio.CancelledError:

@@ -21,6 +21,8 @@ async def reopen(run: Execution, request: Request, info: RunInfo) -> bool:
     opening = _check_same(run, request, info, await host.read(info.id))
     if _has_ended(info.status, request):
         return False
+    if opening.get("masked") and run.mask is None:
+        raise UsageError(f"run {run.id} began with a mask: resume it with the same mask=")
     while (other := host.executing.get(info.id)) is not None:  # it may be on its way to a stop
         await other.finished()
     fork = opening.get("fork")
@@ -83,6 +85,7 @@ def _check_same(run: Execution, request: Request, info: RunInfo, data: bytes) ->
 
 
 def _restore(run: Execution, opening: dict[str, Any]) -> None:
+    run.app = opening.get("app")  # which its business keys begin with
     run.history = encode_history(opening.get("history", []))
     run.recorded = read_steps(run.journal.data())
     for steps in run.recorded.values():

@@ -5,6 +5,7 @@ The store is the truth. Each turn begins by asking it what has changed.
 
 import asyncio
 from collections import OrderedDict
+from math import inf
 from time import monotonic, time
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
@@ -78,6 +79,7 @@ class Session:
         self.position = self.bytes = self._version = 0
         self.first: str | None = None  # another id in its place means that the session was erased
         self.prompt = b""  # the one that this process last recorded in full
+        self._expiring: dict[str, float] = {}  # when a run's next approval lapses, which changes its messages
         self._elsewhere: set[str] = set()  # runs that another live owner holds
 
     def join(self, journal: Journal, *, steal: bool) -> None:
@@ -174,7 +176,8 @@ class Session:
         stale = {
             info.id: info for info in changed if info.id not in turns or turns[info.id].events < info.events
         }
-        for run in self._elsewhere - stale.keys():
+        lapsed = {run for run, expires in self._expiring.items() if expires < time()}
+        for run in (self._elsewhere | lapsed) - stale.keys():
             info = await self._store.find(run)
             if info is not None and not info.live:
                 stale[run] = info
@@ -189,6 +192,10 @@ class Session:
         old = self.turns.get(turn.id)
         self.bytes += turn.size - (old.size if old else 0)
         self.turns[turn.id] = turn
+        self._expiring.pop(turn.id, None)
+        if turn.open_steps:
+            times = [step.expires_us / 1e6 for step in turn.open_steps if step.expires_us]
+            self._expiring[turn.id] = min((each for each in times if each > time()), default=inf)
 
 
 class Sessions(OrderedDict[str | None, Session]):

@@ -53,6 +53,13 @@ class Step:
     circuit: str | None = None  # the key of its circuit breaker, if it has one
     breaker: Breaker | None = None
 
+    @property
+    def seconds(self) -> float:
+        return self.timeout or DEFAULT_TIMEOUT
+
+    def too_slow(self, what: str) -> StepTimeout:
+        return StepTimeout(f"{what} took longer than its timeout= of {self.seconds:g} s")
+
 
 async def perform(
     parent: "Context",
@@ -105,7 +112,7 @@ async def perform(
                 return await _attempt(ctx, argument)
             return await _write(ctx, argument)
         except asyncio.CancelledError as cancellation:
-            error = _cut_short(ctx, task, cancellation)
+            error = _cut_short(ctx, cancellation)
         except HarnessError as failure:
             error = failure if ctx.error is failure else _fail(ctx, failure)
         finally:
@@ -121,9 +128,11 @@ async def perform(
             run.report(error)
         if isinstance(error, Terminated) or run.ending:
             raise run.stop("terminated", error)
+        if error is refusal:  # the caller's own word, such as a warning of a loop, which no policy may hide
+            raise error
         default: Policy = "escalate" if step.composite or step.effect == "write" else RETRY
         response = respond(step.on_error, default, error)
-        if refusal or not isinstance(response, float):
+        if not isinstance(response, float):
             return _give_up(ctx, argument, error, response)
         past = await _restart(ctx, error, response)
         ctx = parent.child(step, index, input)
@@ -142,7 +151,11 @@ async def _attempt(ctx: "Context", argument: Any) -> Any:
     step, run = ctx.step, ctx.run
     ctx.running = True
     try:
-        value = await step.action(ctx, argument)
+        try:
+            value = await step.action(ctx, argument)
+        finally:
+            if ctx.branches:
+                await ctx.end_branches()
         if run.mask is not None and not step.codec.derived:
             value = step.codec.load(masked(step.codec.dump(step.codec.check(value)), run.mask))
         value, payload = step.codec.store(value, argument)
@@ -166,7 +179,7 @@ async def _write(ctx: "Context", argument: Any) -> Any:
                 raise _fail(ctx, Cancelled("the step was cancelled before it began"))
             return await _attempt(ctx, argument)
         except asyncio.CancelledError as cancellation:
-            if ctx.composite:
+            if ctx.composite or ctx.finished:
                 raise
             raise _fail(ctx, cancellation) from None
         finally:
@@ -192,23 +205,26 @@ async def _write(ctx: "Context", argument: Any) -> Any:
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         if ctx.composite:
             task.cancel()
-            await asyncio.wait([task])
+            await asyncio.gather(task, return_exceptions=True)  # which outlasts a second cancellation
+        elif ctx.effect == "write" and ctx.running and ctx.error is None:
+            run.unsettled[ctx.path] = ctx.step.name, ctx.input
+        if ctx.timed_out and task.done() and not task.cancelled() and _only_timed_out(ctx):
+            return task.result()  # the outcome came with the alarm
         raise
 
 
-def _cut_short(
-    ctx: "Context", task: "asyncio.Task[Any]", cancellation: asyncio.CancelledError
-) -> HarnessError:
+def _only_timed_out(ctx: "Context") -> bool:
+    """Whether nothing has cancelled this task but the step's own alarm, if that rang."""
+    task = asyncio.current_task()
+    return ctx.run.ending is None and task is not None and task.cancelling() == ctx.timed_out
+
+
+def _cut_short(ctx: "Context", cancellation: asyncio.CancelledError) -> HarnessError:
     """The failure of a step that timed out, or that cancelled itself. A real cancellation goes on up."""
-    run, settled = ctx.run, ctx.finished or ctx.error is not None
-    if run.ending is None and task.cancelling() == ctx.timed_out:
-        if not ctx.timed_out:
-            return _fail(ctx, cancellation)
-        limit = ctx.step.timeout or DEFAULT_TIMEOUT
-        timeout = StepTimeout(f"{ctx.step.name} took longer than its timeout= of {limit:g} s")
-        return locate(timeout, run.id, ctx.path, run.mask) if settled else _fail(ctx, timeout)
+    if _only_timed_out(ctx):
+        return _fail(ctx, ctx.step.too_slow(ctx.step.name) if ctx.timed_out else cancellation)
     # A write that has its task records its own outcome.
-    if ctx.started and not settled and (ctx.task is None or ctx.composite):
+    if ctx.started and not ctx.finished and (ctx.task is None or ctx.composite):
         _fail(ctx, Cancelled(f"{ctx.step.name} was cancelled"))
     raise cancellation
 
@@ -218,7 +234,11 @@ def _fail(ctx: "Context", raised: BaseException) -> HarnessError:
     run, name = ctx.run, ctx.step.name
     error = as_error(raised, name, run.id)
     began = ctx.running and ctx.effect == "write" and not ctx.composite
-    if began and not isinstance(error, ToolError):
+    if ctx.error is not None and not (began and isinstance(error, ToolError)):
+        return ctx.error  # of what comes after a time-out, only word that a write did nothing is news
+    if isinstance(error, ToolError):
+        run.unsettled.pop(ctx.path, None)
+    elif began:
         cause = error
         error = OutcomeUnknown(
             f"{cause.message}; it may or may not have taken effect, and must not be repeated"
@@ -226,10 +246,11 @@ def _fail(ctx: "Context", raised: BaseException) -> HarnessError:
         error.detail, error.__cause__ = cause.detail, cause.__cause__ or cause
         run.unsettled[ctx.path] = name, ctx.input
     error.spoken = error.spoken or "text" in (ctx.notes or ())
-    fields = {"error": describe(locate(error, run.id, ctx.path, run.mask)), **(ctx.notes or {})}
+    fields: dict[str, Any] = {"error": describe(locate(error, run.id, ctx.path, run.mask))}
+    fields |= ctx.notes or {}
+    if run.mask is not None and "text" in fields:
+        fields["text"] = run.mask(fields["text"])
     payload = encode(fields)
-    if run.mask is not None:
-        payload = masked(payload, run.mask) if ctx.notes else payload
     if not ctx.started and ctx.input is not None:
         payload = b'%b,"input":%b}' % (payload[:-1], ctx.input)
     run.append("failed", ctx.step.kind, ctx.path, payload, monotonic() - ctx.started if ctx.started else 0.0)

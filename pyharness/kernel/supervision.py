@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
-from pyharness.errors import HarnessError, OutcomeUnknown, UsageError
+from pyharness.errors import HarnessError, OutcomeUnknown, Rejected, UsageError
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def respond(on_error: OnError | None, default: Policy, error: HarnessError) -> F
             policy = default
     if not isinstance(policy, Restart):
         return policy
-    # No policy repeats a write that may have happened, or text that has been delivered.
-    barred = isinstance(error, OutcomeUnknown) or error.spoken
+    # No policy repeats a write that may have happened, a question that was answered, or delivered text.
+    barred = isinstance(error, OutcomeUnknown | Rejected) or error.spoken
     wait = policy.wait(error) if (error.retryable or named) and not barred else None
     return policy.then if wait is None else wait

@@ -12,6 +12,9 @@ use crate::journal::event::{self, Event};
 use crate::journal::{Error, Result};
 use crate::lifecycle::Status;
 
+/// The kinds of failure that are an answer, and not an accident that another try could mend.
+const ANSWERS: [&str; 5] = ["tool", "rejected", "duplicate", "repeated", "blocked"];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum State {
     Asked,
@@ -66,6 +69,7 @@ pub struct Step<'a> {
     pub attempts: u32,
     /// The event that began the wait for a decision.
     pub opened: u64,
+    /// Set from the request for approval until the step starts.
     pub expires_us: Option<u64>,
     pub started_us: u64,
     pub elapsed_us: u64,
@@ -89,7 +93,7 @@ pub struct Record<'a> {
     pub moved_us: u64,
     pub steps: Vec<Step<'a>>,
     index: HashMap<&'a str, usize>,
-    /// Failures that no further work has followed.
+    /// Accidents that no further work has followed, so that nothing depends on them.
     unanswered: Vec<usize>,
 }
 
@@ -108,7 +112,7 @@ struct Fields<'a> {
     guarded: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Failure {
     kind: String,
     message: String,
@@ -120,6 +124,10 @@ fn parse<'a, T: Deserialize<'a>>(payload: &'a [u8]) -> Result<T> {
     serde_json::from_slice(payload).map_err(|error| {
         Error::Broken(format!("an event cannot be read ({error}); check the store with `pyharness verify`"))
     })
+}
+
+fn error_in(payload: &[u8]) -> Result<Failure> {
+    Ok(parse::<Fields>(payload)?.error.unwrap_or_default())
 }
 
 /// The declared name of the step at this path.
@@ -157,10 +165,14 @@ impl<'a> Record<'a> {
     /// The steps that wait for a decision, a resume or an outcome.
     pub fn open_steps(&self) -> impl Iterator<Item = &Step<'a>> {
         self.steps.iter().filter(|step| match step.state {
-            State::Asked | State::Approved => self.status != "terminated",
-            State::Started => step.writes,
+            State::Asked | State::Approved => !self.is_over(),
+            State::Started => step.writes || (step.keyed && self.live && step.stretch == self.stretch),
             state => state == State::Unknown,
         })
+    }
+
+    fn is_over(&self) -> bool {
+        matches!(self.status, "completed" | "terminated")
     }
 
     fn note(&mut self, event: &Event<'a>) -> Result<()> {
@@ -179,13 +191,16 @@ impl<'a> Record<'a> {
                 (self.name, self.opening, self.started_us) = (event.path, payload, event.time_us);
             }
             (Status::Running | Status::Retrying, _) => {
+                if status == Status::Retrying {
+                    self.retry_unanswered("");
+                }
                 self.give_up_on_writes();
                 self.steps.iter_mut().for_each(|step| step.attempts = 0);
             }
             (_, Some(payload)) => {
                 self.endings.push((self.stretch, payload));
                 if status == Status::Failed {
-                    self.reopen(payload)?;
+                    self.reopen(payload, "")?;
                 }
             }
             (_, None) => {}
@@ -200,8 +215,16 @@ impl<'a> Record<'a> {
             self.steps.push(Step { kind: event.kind, path: event.path, started_us, ..Step::default() });
         }
         match event.r#type {
-            "failed" => self.unanswered.push(index),
-            "restarted" => self.reopen(payload)?,
+            "failed" => {
+                let (kind, step) = (error_in(payload)?.kind, &self.steps[index]);
+                if !ANSWERS.contains(&kind.as_str()) && !step.is_in_doubt() {
+                    self.unanswered.push(index);
+                }
+            }
+            "restarted" => {
+                self.steps[index].retry = true;
+                self.reopen(payload, event.path)?;
+            }
             // Turning to the next endpoint is no answer to the failure of the one before.
             "started" if event.kind == "model" && self.only_models_failed() => {}
             _ => self.unanswered.clear(),
@@ -214,15 +237,23 @@ impl<'a> Record<'a> {
         self.unanswered.iter().all(|&index| self.steps[index].kind == "model")
     }
 
-    /// Marks for another try the step where this error began, its ancestors, and what failed with them.
-    fn reopen(&mut self, payload: &[u8]) -> Result<()> {
-        let origin = parse::<Fields>(payload)?.error.map(|error| error.step).unwrap_or_default();
-        let chain = origin.match_indices('/').map(|(end, _)| &origin[..end]).chain([origin.as_str()]);
-        self.unanswered.extend(chain.filter_map(|path| self.index.get(path)));
-        for index in self.unanswered.drain(..) {
-            self.steps[index].retry = true;
+    /// Marks for another try the step where this error began, its ancestors, and what failed with them
+    /// under `scope`. A mismatch is no failure of the step that it names.
+    fn reopen(&mut self, payload: &[u8], scope: &str) -> Result<()> {
+        let Failure { kind, step: origin, .. } = error_in(payload)?;
+        let ends = origin.match_indices('/').map(|(end, _)| end).chain([origin.len()]);
+        for index in ends.filter_map(|end| self.index.get(&origin[..end])) {
+            self.steps[*index].retry |= kind != "mismatch";
         }
+        self.retry_unanswered(scope);
         Ok(())
+    }
+
+    fn retry_unanswered(&mut self, scope: &str) {
+        for index in self.unanswered.drain(..) {
+            let step = &mut self.steps[index];
+            step.retry |= scope.is_empty() || step.is_inside(scope);
+        }
     }
 
     fn give_up_on_writes(&mut self) {
@@ -237,13 +268,28 @@ impl<'a> Step<'a> {
         name_in(self.path)
     }
 
+    fn is_inside(&self, ancestor: &str) -> bool {
+        self.path.strip_prefix(ancestor).is_some_and(|rest| rest.starts_with('/'))
+    }
+
+    /// A write that was given up on. Any outcome that it has now is a late one.
+    fn is_in_doubt(&self) -> bool {
+        matches!(self.state, State::Unknown | State::Happened | State::NotHappened)
+    }
+
     fn apply(&mut self, event: &Event<'a>, payload: &'a [u8]) -> Result<()> {
         self.elapsed_us += event.elapsed_us;
         match event.r#type {
             "asked" | "started" => {
                 let fields: Fields = parse(payload)?;
-                self.state = if event.r#type == "asked" { State::Asked } else { State::Started };
                 self.writes = fields.effect == Some("write");
+                self.state = match event.r#type {
+                    "started" => State::Started,
+                    // It was settled with a result that could not be used, and must be settled again.
+                    _ if self.writes => State::Unknown,
+                    _ => State::Asked,
+                };
+                self.decision = self.decision.filter(|_| self.state == State::Started);
                 self.keyed = fields.effect == Some("idempotent");
                 self.input = fields.input.map(|input| input.get().as_bytes());
                 (self.opened, self.expires_us) = (event.seq, fields.expires_us);
@@ -251,16 +297,18 @@ impl<'a> Step<'a> {
             }
             "entered" => (self.writes, self.keyed) = (false, false),
             "finished" => {
-                let late = matches!(self.state, State::Unknown | State::NotHappened);
-                self.failure = self.failure.filter(|_| late);
+                self.failure = self.failure.filter(|_| !self.retry);
                 (self.state, self.output) = (State::Finished, Some(payload));
             }
+            // An attempt that was given up on cannot undo the one that took its place.
+            "failed" if self.writes && self.state == State::Finished => {}
             "failed" => {
                 let fields: Fields = parse(payload)?;
+                let unseen = self.is_in_doubt() && (self.retry || self.failure.is_none());
                 let kind = fields.error.map(|error| error.kind).unwrap_or_default();
                 self.state = if kind == "unknown" && self.writes { State::Unknown } else { State::Failed };
                 self.input = fields.input.map(|input| input.get().as_bytes()).or(self.input);
-                (self.failure, self.retry) = (Some(payload), kind == "cancelled");
+                (self.failure, self.retry) = (Some(payload), unseen || kind == "cancelled");
                 self.attempts += u32::from(!self.retry);
             }
             "fell_back" => self.fallback = Some(payload),

@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 
 use super::{Fields, Record, State, Step, heard, parse};
 use crate::journal::Result;
+use crate::journal::chain::now_us;
 use crate::stream::messages::{text_message, tool_message};
 
 #[derive(Default)]
@@ -73,7 +74,8 @@ impl<'a> Record<'a> {
     pub fn turn(&self) -> Result<Turn> {
         let mut turn = Turn::default();
         let opening: Fields = parse(self.opening.unwrap_or(b"{}"))?;
-        if opening.guarded && !self.passed("input_guard#0") {
+        let guarded = opening.guarded || self.step("input_guard#0").is_some();
+        if guarded && !self.passed("input_guard#0") {
             return Ok(turn);
         }
         if let Some(input) = opening.input {
@@ -112,7 +114,13 @@ impl<'a> Record<'a> {
         let mut calls: Vec<(&str, &Step)> =
             top().filter(|step| step.kind == "tool").map(|step| (index_of(step), step)).collect();
         calls.sort_by_key(|call| call.0);
+        let mut latest = 0;
         for step in top().filter(|step| step.kind == "model") {
+            // The next endpoint's failure counts for nothing once a resume has gone back to the one before.
+            if step.retry && step.opened < latest {
+                continue;
+            }
+            latest = step.opened;
             let Some(payload) = step.fallback.or(step.output).or(step.failure) else { continue };
             let outcome: ModelOutcome = parse(payload)?;
             turn.agent = outcome.agent;
@@ -157,13 +165,16 @@ impl<'a> Record<'a> {
         const NOT_RUN: &str = "Not run: the turn ended before this call began.";
         const UNKNOWN: &str = "Unknown: this call may or may not have taken effect. Do not repeat it.";
         let Some(call) = call else { return Ok(NOT_RUN.into()) };
-        let inside =
-            |step: &Step| step.path.strip_prefix(call.path).is_some_and(|rest| rest.starts_with('/'));
-        let waits_inside =
-            || matches!(self.status, "waiting_input" | "paused") && self.steps.iter().any(inside);
+        let waits_inside = || {
+            matches!(self.status, "waiting_input" | "paused")
+                && self.steps.iter().any(|step| step.is_inside(call.path))
+        };
         Ok(match call.state {
             State::Finished | State::Happened => as_text(call.output.unwrap_or_default()),
-            State::Asked | State::Approved if self.status == "terminated" => NOT_RUN.into(),
+            State::Asked | State::Approved if self.is_over() => NOT_RUN.into(),
+            State::Asked | State::Approved if call.expires_us.is_some_and(|time| time < now_us()) => {
+                "Error: the approval expired, so this call did not run.".into()
+            }
             State::Asked => "Awaiting approval: this call has not run yet. Do not repeat it.".into(),
             State::Approved => "Approved: this call is about to run. Do not repeat it.".into(),
             State::Rejected => "Error: the approval was refused, so this call did not run.".into(),
@@ -178,7 +189,9 @@ impl<'a> Record<'a> {
                 let told = failure.map(|error| format!("Error: {}", error.message));
                 let mut text = told.unwrap_or_else(|| "Error: this call was interrupted.".into());
                 // A composite that was cut may have written already, and the model must not do it again.
-                for write in self.steps.iter().filter(|step| (step.writes || step.keyed) && inside(step)) {
+                for write in
+                    self.steps.iter().filter(|step| (step.writes || step.keyed) && step.is_inside(call.path))
+                {
                     text += &format!("\nIts step {}: {}", write.name(), self.result(Some(write))?);
                 }
                 match call.fallback {
