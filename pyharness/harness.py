@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from pyharness._core import LoopDetector, RunInfo, encode_history, read_run
+from pyharness.blocking import Bridge
 from pyharness.errors import HarnessError, Unstorable, UsageError
 from pyharness.journal import Key, Store, open_store
 from pyharness.kernel import notes, snapshot
@@ -88,8 +88,12 @@ class Harness:
         self._pid = os.getpid()
         self._bound: Host | None = None
         self._live: dict[str, Run] = {}
-        self._background: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
-        self._starting = threading.Lock()
+        self._bridge = Bridge()
+
+    def _leave_parent(self) -> None:
+        """After a fork, the runs, the loop and the connections are the parent's."""
+        if self._pid != os.getpid():
+            self._reset()
 
     @property
     def _host(self) -> Host:
@@ -102,9 +106,8 @@ class Harness:
             raise UsageError(
                 "there is no event loop here: call this in async code, or use harness.run_sync()"
             )
-        if self._pid != os.getpid():
-            self._reset()
-        elif host is not None and not host.loop.is_closed():
+        self._leave_parent()
+        if self._bound is not None and not self._bound.loop.is_closed():
             raise UsageError(
                 "the harness serves another event loop: use run_sync(), or a harness for each loop"
             )
@@ -227,26 +230,15 @@ class Harness:
 
     def wait(self, awaitable: Awaitable[T]) -> T:
         """Block until one of this harness's calls is done, as in `harness.wait(harness.resume(...))`."""
-
-        async def call() -> T:
-            return await awaitable
-
-        loop = self._blocking_loop()
-        if loop is asyncio._get_running_loop():
-            getattr(awaitable, "close", lambda: None)()
-            raise UsageError("a blocking call would stall the harness's own loop: use await here")
-        future = asyncio.run_coroutine_threadsafe(call(), loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C
+        self._leave_parent()
+        return self._bridge.wait(awaitable, self._bound.loop if self._bound else None)
 
     async def aclose(self, *, timeout: float = 10.0) -> None:
         """Pause the live runs, wait up to `timeout` seconds for started writes and as long for observers."""
         if self._closed:
             return
         host = self._host
-        self._closed = True
+        self._closed = host.closing = True
         try:
             for run in self._live.values():
                 run._run.stop("paused")
@@ -269,15 +261,12 @@ class Harness:
 
     def close(self, *, timeout: float = 10.0) -> None:
         """`aclose`, for blocking code."""
+        self._leave_parent()
         try:
             if not self._closed:
                 self.wait(self.aclose(timeout=timeout))
         finally:
-            if self._background is not None:
-                (loop, thread), self._background = self._background, None
-                loop.call_soon_threadsafe(loop.stop)
-                thread.join()
-                loop.close()
+            self._bridge.stop()
 
     async def __aenter__(self) -> Self:
         return self
@@ -348,17 +337,3 @@ class Harness:
     def _execution(self, run_id: str) -> Execution | None:
         live = self._live.get(run_id)
         return live._run if live is not None and live._run.opened else None
-
-    def _blocking_loop(self) -> asyncio.AbstractEventLoop:
-        """The loop that the harness serves, or else one in a thread of its own."""
-        if self._pid != os.getpid():
-            self._reset()
-        if self._bound is not None and self._bound.loop.is_running():
-            return self._bound.loop
-        with self._starting:
-            if self._background is None:
-                loop = asyncio.new_event_loop()
-                thread = threading.Thread(target=loop.run_forever, name="pyharness-loop", daemon=True)
-                thread.start()
-                self._background = loop, thread
-            return self._background[0]

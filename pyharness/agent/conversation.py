@@ -73,13 +73,7 @@ class Conversation:
         run, self.ctx, self.agent, self._first = ctx.run, ctx, first, first
         self._top = ctx.parent is None
         self.voice = Voice(run, audible=ctx.parent is None or first.speak or ctx.parent.speak, top=self._top)
-        # Whoever speaks to the user has heard them. Any other agent sees only its input.
-        self._system: list[bytes] = []
-        self._earlier: list[bytes] = []
-        if self.voice.audible:
-            self._earlier = [*run.history, *chain.from_iterable([turn.messages for turn in run.turns])]
-            while self._earlier and self._earlier[0].startswith(b'{"role":"system"'):
-                self._system.append(self._earlier.pop(0))
+        self._recall()
         if self._top and run.turns and first.colleagues:
             spoke = (turn.agent for turn in reversed(run.turns) if turn.agent and turn.name == first.name)
             self.agent = in_team(first, next(spoke, None))
@@ -91,6 +85,17 @@ class Conversation:
             raise UsageError(f"{first.name} has nothing to answer: give it an input")
         self._room = run.session.window if run.session and self._top else None
         self._tokens = 0  # of the last prompt
+
+    def _recall(self) -> None:
+        """Whoever speaks to the user has heard them. Any other agent sees only its input."""
+        run = self.ctx.run
+        self._turns = run.turns
+        self._system: list[bytes] = []
+        self._earlier: list[bytes] = []
+        if self.voice.audible:
+            self._earlier = [*run.history, *chain.from_iterable([turn.messages for turn in run.turns])]
+            while self._earlier and self._earlier[0].startswith(b'{"role":"system"'):
+                self._system.append(self._earlier.pop(0))
 
     async def hand_to(self, agent: "Agent") -> None:
         ctx, prompt, self.agent = self.ctx, agent.prompt, agent
@@ -168,6 +173,8 @@ class Conversation:
 
     def _messages(self) -> tuple[list[bytes], int]:
         """What the request holds, and how many earlier messages it leaves out."""
+        if self._turns is not self.ctx.run.turns:  # a late report or outcome
+            self._recall()
         agent, run, earlier, turn = self.agent, self.ctx.run, self._earlier, self.turn
         system = self._prompt.system + self._system
         if agent.window is None and self._room is None:
@@ -185,9 +192,7 @@ class Conversation:
             dropped = window.turn_start(earlier, covered)
         if summarising and (soon := window.cut(earlier, rest, room, ahead=room // 4)) > covered:
             endpoint = agent.summarise if isinstance(agent.summarise, Endpoint) else self._choices[0][0]
-            run.afterwards = partial(
-                summaries.summarise, agent, endpoint, run, summary, earlier[covered:soon], soon
-            )
+            run.afterwards = partial(summaries.summarise, agent, endpoint, run, soon, max(room, 1))
         if agent.window is not None:
             turn = window.shorten_turn(turn, room)
         return [*system, *earlier[dropped:], *turn], dropped + len(self.turn) - len(turn)

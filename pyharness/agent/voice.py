@@ -2,7 +2,7 @@
 
 import asyncio
 
-from pyharness.kernel.events import Flush, Reasoning, RunEvent, Text
+from pyharness.kernel.events import Flush, RunEvent, Text
 from pyharness.kernel.execution import Execution
 
 
@@ -15,7 +15,6 @@ class Voice:
         self.holds = 0
         self.delivered: list[str] = []  # of the current model call
         self._held: list[str] = []
-        self._last = " "
         self._pause = False
 
     def begin_call(self) -> None:
@@ -27,8 +26,8 @@ class Voice:
             return
         self.delivered.append(text)
         if self._pause:
-            text, self._pause = self._spaced(text), False
-        self._last = text
+            text, self._pause = self.run.spaced(text), False
+        self.run.last_text = text
         if not self._top:
             self.run.say(text)
         elif self.events is not None:
@@ -42,7 +41,7 @@ class Voice:
 
     def think(self, text: str) -> None:
         if self.events is not None and not self.holds:
-            self.events.put(Reasoning(text))
+            self.events.put_reasoning(text)
 
     def emit(self, event: RunEvent) -> None:
         if self.events is not None:
@@ -54,12 +53,12 @@ class Voice:
             self.emit(Flush())
 
     def fill_after(self, seconds: float, line: str) -> asyncio.TimerHandle:
+        run, said = self.run, len(self.run.said)
+
         def fill() -> None:
-            self._last = self._spaced(line)
-            self.emit(Text(self._last, "filler"))
-            self.emit(Flush())
+            if len(run.said) == said and not run.ending:  # or the call is speaking for itself
+                run.last_text = run.spaced(line)
+                self.emit(Text(run.last_text, "filler"))
+                self.emit(Flush())
 
-        return self.run.host.loop.call_later(seconds, fill)
-
-    def _spaced(self, text: str) -> str:
-        return text if self._last[-1:].isspace() or text[:1].isspace() else f" {text}"
+        return run.host.loop.call_later(seconds, fill)

@@ -11,7 +11,8 @@ from pyharness.errors import Unstorable, UsageError
 
 MAX_VALUE = 16 << 20
 Mask = Callable[[str], str]
-_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+# A string, or a whole number that is long enough to be a card's.
+_JSON_TEXT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|(?<![\d.-])\d{13,}(?![\d.eE])')
 
 
 def encode(value: object) -> bytes:
@@ -23,15 +24,18 @@ def encode(value: object) -> bytes:
 
 
 def masked(data: bytes, mask: Mask) -> bytes:
-    """JSON with `mask` applied to every string in it, and within strings that hold a JSON object."""
+    """JSON with `mask` applied to every string and long number in it, also within strings that hold JSON."""
 
     def replace(match: re.Match[bytes]) -> bytes:
+        if match[0].isdigit():
+            text = mask(match[0].decode())
+            return match[0] if text.encode() == match[0] else to_json(text)
         text = from_json(match[0])
-        if text.startswith("{") and _is_json(text):
+        if text.startswith(("{", "[")) and _is_json(text):
             return to_json(masked(text.encode(), mask).decode())
         return to_json(mask(text))
 
-    return _JSON_STRING.sub(replace, data)
+    return _JSON_TEXT.sub(replace, data)
 
 
 class Codec:

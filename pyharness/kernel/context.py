@@ -81,12 +81,7 @@ class Context:
     @property
     def cut_off(self) -> bool:
         """Whether the user missed some of the reply before this run."""
-        session, turns = self.run.session, self.run.turns
-        if session is None or not turns:
-            return False
-        return session.turns.get(
-            turns[-1].id, turns[-1]
-        ).cut_off  # a report may have come since the run began
+        return bool(self.run.turns) and self.run.turns[-1].cut_off
 
     def call(self, runnable: Runnable | Callable[..., Any], input: Any = None) -> Coroutine[Any, Any, Any]:
         """Run an agent, graph, pipeline or function as a step under this one."""

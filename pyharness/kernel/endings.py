@@ -20,7 +20,7 @@ def say_fallback(run: Execution, runnable: Runnable, ending: Ending) -> str | No
         return None
     if run.events is not None and not run.events.closed:
         run.emit(Flush())
-        run.emit(Text(line, "fallback"))
+        run.emit(Text(run.spaced(line), "fallback"))
     return line
 
 
@@ -34,7 +34,7 @@ def record_ending(run: Execution, runnable: Runnable, ending: Ending, output: An
     elif ending.status == "completed":
         stored = b"null" if output is None or codec.derived else codec.dump(output)
         fields["output"] = masked(stored, run.mask) if run.mask else stored
-    if said := "".join(run.said):
+    if said := "".join(run.said).lstrip(" "):
         fields["said"] = encode(run.mask(said) if run.mask else said)
     if fallback := say_fallback(run, runnable, ending):
         fields["fallback"] = encode(fallback)

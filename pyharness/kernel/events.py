@@ -48,10 +48,15 @@ class ToolResult:
 RunEvent = Text | Reasoning | Flush | ToolCall | ToolResult
 
 
+class _Thoughts(list[str]):
+    """Pieces of reasoning."""
+
+
 class EventQueue:
     """Never blocks the run and never loses text.
 
-    Pieces of text that wait are joined. Past `MAX_BACKLOG` entries only text is taken.
+    Pieces of text that wait are joined, and so are pieces of reasoning. Past `MAX_BACKLOG` entries
+    only text is taken.
     """
 
     __slots__ = ("closed", "entries", "waiter")
@@ -64,11 +69,24 @@ class EventQueue:
 
     def put_text(self, text: str) -> None:
         entries = self.entries
-        if entries and isinstance(last := entries[-1], list):
+        if entries and type(last := entries[-1]) is list:
             last.append(text)
         else:
             entries.append([text])
             self.wake()
+
+    def put_reasoning(self, text: str) -> None:
+        if self.entries and isinstance(last := self.entries[-1], _Thoughts):
+            last.append(text)
+        elif len(self.entries) < MAX_BACKLOG:
+            self.entries.append(_Thoughts([text]))
+            self.wake()
+
+    def take(self) -> RunEvent:
+        entry = self.entries.popleft()
+        if not isinstance(entry, list):
+            return entry
+        return Text("".join(entry)) if type(entry) is list else Reasoning("".join(entry))
 
     def put(self, event: RunEvent) -> None:
         if len(self.entries) < MAX_BACKLOG or (isinstance(event, Text) and event.kind != "filler"):

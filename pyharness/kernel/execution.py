@@ -61,13 +61,13 @@ class Execution:
     meter: Meter | None = None  # only with a limit on tokens or cost
     gate: "asyncio.Future[None] | None" = None  # what writes wait for, while the run is speculative
     committed = True
-    interrupted = False
     pausing = False
     overtaken = False  # a later run has joined its session
     replay_only = False  # a step that is not in the journal is an error
     stand_in: Callable[..., Awaitable[Any]] | None = None  # with `replay_only`, what answers for every step
     may_write = True  # a fork does not, unless it was asked to
     claimed_at = 0  # how many events must be stored before this run is known to be the only owner
+    last_text = " "  # the piece that the user was given last
     steps = 0
     deadline = inf
     afterwards: Callable[[], Coroutine[Any, Any, None]] | None = None  # work off the turn's path
@@ -127,17 +127,13 @@ class Execution:
         self.stop("terminated", error)
 
     def _cancel(self) -> None:
+        if self.session is not None:
+            self.session.wake()
         if self.task is not None and self.ending is not None:
             self.task.cancel()
 
     def never_began(self) -> HarnessError:
         return locate(Cancelled("the run was stopped before it had begun"), self.id, "", None)
-
-    def interrupt(self) -> None:
-        """End the run for a newer message, but not before its own message is in the journal."""
-        self.interrupted = True
-        if self.opened:
-            self.stop("terminated", Cancelled("a newer message interrupted the run"))
 
     def emit(self, event: RunEvent) -> None:
         if self.events is not None:
@@ -145,8 +141,13 @@ class Execution:
 
     def say(self, text: str) -> None:
         self.said.append(text)
+        self.last_text = text
         if self.events is not None:
             self.events.put_text(text)
+
+    def spaced(self, text: str) -> str:
+        """Text that follows a pause, kept apart from the last word before it."""
+        return text if self.last_text[-1:].isspace() or text[:1].isspace() else f" {text}"
 
     def report(self, error: HarnessError) -> None:
         log.info("%s at step %s of run %s", error.kind, error.step, self.journal.id)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,7 +50,6 @@ class Host:
         self.loop = asyncio.get_running_loop()
         self.client = Client()
         self.circuits = Circuits()
-        self.sessions = Sessions(store)
         self.threads = ThreadPoolExecutor(MAX_THREADS, "pyharness-step")
         self.tasks: set[asyncio.Task[Any]] = set()
         self.chores: set[asyncio.Task[Any]] = set()  # those of them that closing cancels
@@ -58,6 +57,8 @@ class Host:
         self.executing: dict[str, Execution] = {}  # by generated id
         self.journals: dict[str, Journal] = {}
         self._holders: dict[str, int] = {}
+        self.sessions = Sessions(store, self.journals)
+        self.closing = False
 
     def spawn(self, work: Coroutine[Any, Any, T], *, chore: bool = False) -> "asyncio.Task[T]":
         """A task that closing the harness waits for or, if it is a chore, cancels."""
@@ -106,10 +107,16 @@ class Host:
     @asynccontextmanager
     async def amending(self, run: str, session: str | None, *, steal: bool = False) -> AsyncIterator[Journal]:
         """A run's journal, to add to outside its execution. What is added is stored on the way out."""
-        journal = await self.acquire(run, steal=steal)
+        cached = None if session is None else self.sessions.take(session)
         try:
-            yield journal
-            if session in self.sessions:
-                self.sessions[session].update(journal)
+            async with cached.noting() if cached else nullcontext():
+                journal = await self.acquire(run, steal=steal)
+                try:
+                    yield journal
+                    if cached is not None:
+                        cached.update(journal)
+                finally:
+                    await self.release(journal)
         finally:
-            await self.release(journal)
+            if cached is not None:
+                self.sessions.give_back(cached)

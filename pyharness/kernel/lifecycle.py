@@ -50,7 +50,7 @@ class Driver:
             result = record_ending(run, self.runnable, self._stopped_early(), None)
         finally:
             await self._release()
-        if run.afterwards is not None:
+        if run.afterwards is not None and not run.host.closing:
             run.host.spawn(run.afterwards(), chore=True)
         return result
 
@@ -62,9 +62,9 @@ class Driver:
         run, request = self.run, self.request
         if request.alias is not None:
             run.use(run.host.store.begin(request.alias, request.session))
-        speculation = None if run.committed else self.speculation
         if request.session is not None and not request.aside:
             await opening.enter_session(run, request.session, request.on_busy)
+        speculation = None if run.committed else self.speculation
         opening.record_opening(run, request, speculative=speculation is not None)
         if speculation is not None:
             speculation.begin()
@@ -118,7 +118,7 @@ class Driver:
         return recorded_result(run, self.runnable, data, info.live, output)
 
     def _stopped_early(self) -> Ending:
-        """A new run that is stopped while it waits for its session is recorded, and stays out of history."""
+        """A new run that is withdrawn from its session's queue is recorded, and stays out of history."""
         run = self.run
         if not run.opened:
             if self.request.input is None or run.held or not hasattr(run, "journal"):
@@ -136,8 +136,8 @@ class Driver:
         try:
             if run.held:
                 await run.host.release(run.journal)
-                if session is not None and session.first is None:
-                    session.first = next(iter(session.turns), None)
+                if session is not None and next(iter(session.turns), None) == run.journal.id:
+                    session.first = run.journal.id
         except HarnessError:
             if session is not None:
                 session.forget()

@@ -42,8 +42,9 @@ async def decide(
         raise UsageError(f"{decision!r} is not among the decisions {get_args(Decision)}")
     if result is not None and decision != "happened":
         raise UsageError(f"only a write that happened has a result, and the decision is {decision!r}")
-    fields = {"id": pending, "decision": decision, "by": by} | ({"reason": reason} if reason else {})
-    mask = host.settings.mask
+    mask, fields = host.settings.mask, {"id": pending, "decision": decision, "by": by}
+    if reason:
+        fields["reason"] = mask(reason) if mask else reason
     settled = masked(encode(result), mask) if mask else encode(result)
     payload = encode(fields)[:-1] + (b',"result":%b}' % settled if decision == "happened" else b"}")
     stored_id, session = await _locate(host, run_id, run)

@@ -25,14 +25,21 @@ class Request:
 
 async def enter_session(run: Execution, name: str, on_busy: OnBusy) -> None:
     """Wait for the run's turn, and give it the turns before. A speculative run only looks."""
-    speculative = not run.committed
     session = run.session = run.host.sessions.take(name)
-    if run.ending and (speculative or session.foreground):
+    if run.committed:
+        session.discard_speculation()
+        session.line_up(run, on_busy)
+    elif run.ending:
         raise asyncio.CancelledError
-    session.discard_speculation()
-    if speculative:
+    else:
+        session.discard_speculation()
         session.speculation = run
-    await (session.preview(on_busy) if speculative else session.enter(run, on_busy))
+    # A stop wakes this wait and does not cancel it: the session says what becomes of the message.
+    task, run.task = run.task, None
+    try:
+        await session.wait_for_turn(run, on_busy)
+    finally:
+        run.task = task
     run.turns = session.before(run.journal.id, run.host.settings.session_ttl)
 
 
@@ -63,8 +70,6 @@ def join_session(run: Execution, on_busy: OnBusy) -> None:
     if run.session is not None:
         run.session.join(run.journal, steal=on_busy == "interrupt")
         run.claimed_at = run.journal.events
-        if run.interrupted:
-            run.interrupt()
 
 
 def record_running(run: Execution, fields: dict[str, Any]) -> None:

@@ -51,4 +51,4 @@ async def look_back(run: Execution, info: RunInfo, data: bytes) -> None:
     store, (position, time_us) = run.host.store, place_of(info, data)
     run.turns = await earlier_turns(store, info.session, position, time_us, run.host.settings.session_ttl)
     if info.session is not None and position is not None:
-        run.session = Session(info.session, store)
+        run.session = Session(info.session, store, {})

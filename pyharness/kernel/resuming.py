@@ -29,7 +29,8 @@ async def reopen(run: Execution, request: Request, info: RunInfo) -> bool:
     if info.session is not None and not fork:
         run.session = host.sessions.take(info.session)
         run.session.discard_speculation()
-        await run.session.enter(run, "queue", resuming=info.id)
+        run.session.line_up(run, "queue")
+        await run.session.wait_for_turn(run, "queue", resuming=info.id)
     elif info.id in host.writes:
         await asyncio.wait(host.writes[info.id], timeout=GRACE_SECONDS)
     run.use(await host.acquire(info.id, foreground=not fork))

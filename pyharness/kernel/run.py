@@ -6,7 +6,7 @@ from typing import Any
 
 from pyharness.errors import Cancelled, UsageError
 from pyharness.kernel import notes
-from pyharness.kernel.events import RunEvent, Text
+from pyharness.kernel.events import RunEvent
 from pyharness.kernel.lifecycle import Driver
 from pyharness.kernel.result import Result, Status
 
@@ -63,24 +63,23 @@ class Run:
 
     async def __aiter__(self) -> AsyncIterator[RunEvent]:
         queue, loop = self._run.events, self._run.host.loop
-        if queue is None or queue.waiter is not None:
-            raise UsageError(
-                "a run has one reader of its events, and only if it was begun by harness.start()"
-            )
-        entries = queue.entries
-        while True:
-            while entries:
-                entry = entries.popleft()
-                yield Text("".join(entry)) if isinstance(entry, list) else entry
-            if queue.closed:
-                break
-            waiter = queue.waiter = loop.create_future()
-            try:
-                await waiter
-            except asyncio.CancelledError:
-                queue.waiter = None
+        if queue is None:
+            raise UsageError("only a run that harness.start() began has events to read")
+        entries, reader = queue.entries, asyncio.current_task()
+        try:
+            while entries or not queue.closed:
+                if entries:
+                    yield queue.take()
+                elif queue.waiter is None or queue.waiter.done():
+                    queue.waiter = loop.create_future()
+                    await queue.waiter
+                else:
+                    raise UsageError("a run has one reader of its events at a time")
+        except (asyncio.CancelledError, GeneratorExit) as leaving:
+            # A reader that is cancelled in the body of its loop leaves just as one does by `break`.
+            if not isinstance(leaving, GeneratorExit) or (reader is not None and reader.cancelling()):
                 self.cancel("the task that read the run's events was cancelled")
-                raise
+            raise
         if self._run.ending is not None and not self._run.opened:
             await self  # raises what kept it from beginning
 

@@ -5,12 +5,14 @@ The store is the truth. Each turn begins by asking it what has changed.
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from math import inf
 from time import monotonic, time
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from pyharness._core import Journal, read_run
+from pyharness._core import Journal, RunInfo, read_run
 from pyharness.errors import Cancelled, SessionBusy, UsageError
 from pyharness.journal import Store
 
@@ -31,6 +33,10 @@ def session_name(session: str, user: str | None = None, app: str | None = None) 
         raise UsageError(f"session= and user= must be text that is not empty, not {session!r} and {user!r}")
     parts = [app, user or "", session] if app else [user, session] if user else [session]
     return "/".join(quote(part, safe=" +@:") if "/" in part or "%" in part else part for part in parts)
+
+
+def overtaken() -> Cancelled:
+    return Cancelled("a newer run in the session replaced this speculation")
 
 
 class Turn:
@@ -61,17 +67,17 @@ def since_silence(turns: list[Turn], following: float, ttl: float | None) -> lis
 
 
 class Session:
-    def __init__(self, name: str, store: Store) -> None:
-        self.name, self._store = name, store
+    def __init__(self, name: str, store: Store, owned: Mapping[str, Journal]) -> None:
+        self.name, self._store, self._owned = name, store, owned
         self.users = 0
         self.size = 0  # as the cache last counted it
-        self.foreground: Execution | None = None
         self.speculation: Execution | None = None
         self.writes: dict[asyncio.Task[object], str] = {}  # in flight, with their runs
         self.window: int | None = None  # learnt from a context overflow
         self.summarising = False
-        self._waiting: list[Execution] = []
-        self._lock = asyncio.Lock()
+        self._line: list[Execution] = []  # the foreground run, and those that wait behind it
+        self._notes, self._noting = 0, asyncio.Lock()
+        self._changed = asyncio.Event()
         self.forget()
 
     def forget(self) -> None:
@@ -86,10 +92,16 @@ class Session:
         self.position += 1
         journal.join(self.position, steal)
         self._put(Turn(journal.id, b"", journal.events, True))
+        self.wake()
 
     def update(self, journal: Journal) -> None:
+        """Take in what was added to a run. A later turn that is under way sees it in its next request."""
         if journal.id in self.turns:
             self._put(Turn(journal.id, journal.data(), journal.events, journal.id in self.writes.values()))
+            for run in (*self._line[:1], self.speculation):
+                if run is not None and run.turns and run.journal.id != journal.id:
+                    run.turns = [self.turns.get(turn.id, turn) for turn in run.turns]
+            self.wake()
 
     def before(self, run: str, ttl: float | None) -> list[Turn]:
         """The turns before a run, back to the last silence longer than `ttl`."""
@@ -98,84 +110,101 @@ class Session:
             following = last.started
         return since_silence(turns, following, ttl)
 
-    async def enter(self, run: "Execution", on_busy: OnBusy, *, resuming: str | None = None) -> None:
-        """Make `run` the foreground run, with the turns before it up to date. `leave` must follow."""
-        if self.foreground is not None or self._waiting:
-            self._refuse(on_busy)
-            if on_busy == "interrupt":
-                # Those that wait still take their turn, so that their messages stay in history.
-                for other in self._waiting:
-                    other.interrupted = True
-                if self.foreground is not None:
-                    self.foreground.interrupt()
-        self._waiting.append(run)
-        try:
-            await self._lock.acquire()
-        finally:
-            self._waiting.remove(run)
-        self.foreground = run
-        await self._catch_up(on_busy, resuming)
+    def line_up(self, run: "Execution", on_busy: OnBusy) -> None:
+        if on_busy == "interrupt":
+            for other in self._line:
+                other.stop("terminated", Cancelled("a newer message interrupted the run"))
+        self._line.append(run)
+        self.wake()
+
+    async def wait_for_turn(self, run: "Execution", on_busy: OnBusy, *, resuming: str | None = None) -> None:
+        """Return when `run` may go ahead, with the turns before it up to date. `leave` must follow.
+
+        A run that is stopped meanwhile still takes its turn, so that the user's words stay in history.
+        Only one that would have to wait for a run at work is withdrawn, with a `CancelledError`.
+        """
+        grace = None
+        while True:
+            if not self._ahead_of(run, on_busy):
+                await self.sync()
+            ahead = self._ahead_of(run, on_busy)
+            if any(other.ending is None for other in ahead) or self._busy_elsewhere(on_busy, resuming):
+                if on_busy == "reject":
+                    raise SessionBusy(
+                        'the session is busy with another message: wait, or pass on_busy="queue"'
+                    )
+                if run.ending:
+                    raise asyncio.CancelledError
+            elif not ahead:
+                if run.ending:
+                    return
+                # A write that has started gets a moment to finish, so that the turn sees its real outcome.
+                writing = not run.opened and (self.writes or self._writing_elsewhere())
+                grace = grace or monotonic() + GRACE_SECONDS
+                if not (self._notes or (writing and monotonic() < grace)):
+                    break
+            await self._wait(None if ahead else POLL_SECONDS)
+        if not run.committed and self._line:
+            self.update(self._line[0].journal)
 
     def leave(self, run: "Execution") -> None:
         if self.speculation is run:
             self.speculation = None
-        if self.foreground is run:
-            self.foreground = None
-            self._lock.release()
-
-    async def preview(self, on_busy: OnBusy) -> None:
-        """Bring the turns up to date for a speculative run, which disturbs nothing."""
-        if self.foreground is not None and on_busy != "interrupt":
-            self._refuse(on_busy)
-            async with self._lock:
-                pass
-        await self._catch_up(on_busy)
-        if self.foreground is not None and self.foreground.opened:
-            self.update(self.foreground.journal)
+        if run in self._line:
+            self._line.remove(run)
+            self.wake()
 
     def discard_speculation(self) -> None:
         if self.speculation is not None and not self.speculation.committed:
-            self.speculation.stop(
-                "terminated", Cancelled("a newer run in the session replaced this speculation")
-            )
+            self.speculation.stop("terminated", overtaken())
         self.speculation = None
 
-    def _refuse(self, on_busy: OnBusy) -> None:
-        if on_busy == "reject":
-            raise SessionBusy('the session is busy with another message: wait, or pass on_busy="queue"')
+    @asynccontextmanager
+    async def noting(self) -> AsyncIterator[None]:
+        """Notes on the session's runs land in order, and before any turn that begins after them."""
+        self._notes += 1
+        try:
+            async with self._noting:
+                yield
+        finally:
+            self._notes -= 1
+            self.wake()
 
-    async def _catch_up(self, on_busy: OnBusy, resuming: str | None = None) -> None:
-        await self.sync()
-        while self._elsewhere and on_busy != "interrupt":
-            # A run that is being resumed twice is a conflict, not something to wait for.
-            if not any(self.turns[run].status in EXECUTING for run in self._elsewhere if run != resuming):
-                break
-            self._refuse(on_busy)
-            await asyncio.sleep(POLL_SECONDS)
-            await self.sync()
-        if self.writes or self._elsewhere:
-            await self._grace()
+    def wake(self) -> None:
+        """Have the runs that wait look again."""
+        self._changed.set()
+        self._changed.clear()
 
-    async def _grace(self) -> None:
-        """Give writes that have started a moment to finish, so that the turn sees their real outcome."""
-        deadline = monotonic() + GRACE_SECONDS
-        if self.writes:
-            await asyncio.wait(self.writes, timeout=GRACE_SECONDS)
-        while monotonic() < deadline and any(
-            step.state == "started" for run in self._elsewhere for step in self.turns[run].open_steps
-        ):
-            await asyncio.sleep(POLL_SECONDS)
-            await self.sync()
+    async def _wait(self, seconds: float | None) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self.wake) if seconds else None
+        try:
+            await self._changed.wait()
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _ahead_of(self, run: "Execution", on_busy: OnBusy) -> "list[Execution]":
+        line = self._line
+        if run.committed:
+            return line[: line.index(run)]
+        # A speculation that will interrupt runs beside the foreground run, once it can see its message.
+        beside = on_busy == "interrupt" and len(line) == 1 and line[0].opened and not line[0].ending
+        return [] if beside and line[0].journal.id in self.turns else line
+
+    def _busy_elsewhere(self, on_busy: OnBusy, resuming: str | None) -> bool:
+        # A run that is being resumed twice is a conflict, not something to wait for.
+        others = (self.turns[run] for run in self._elsewhere if run != resuming)
+        return on_busy != "interrupt" and any(turn.status in EXECUTING for turn in others)
+
+    def _writing_elsewhere(self) -> bool:
+        return any(step.state == "started" for run in self._elsewhere for step in self.turns[run].open_steps)
 
     async def sync(self) -> None:
         first, version, changed = await self._store.session(self.name, self._version)
         if self.first is not None and first != self.first:
             self.forget()
             first, version, changed = await self._store.session(self.name, 0)
-        turns = self.turns
-        stale = {
-            info.id: info for info in changed if info.id not in turns or turns[info.id].events < info.events
-        }
+        stale = {info.id: info for info in changed if self._is_news(info)}
         lapsed = {run for run, expires in self._expiring.items() if expires < time()}
         for run in (self._elsewhere | lapsed) - stale.keys():
             info = await self._store.find(run)
@@ -183,10 +212,22 @@ class Session:
                 stale[run] = info
         if stale:
             for info, data in zip(stale.values(), await self._store.read(list(stale)), strict=True):
-                self._put(Turn(info.id, data, info.events, info.live))
-                self.position = max(self.position, info.position or 0)
-                (self._elsewhere.add if info.live else self._elsewhere.discard)(info.id)
+                self._load(info, data)
         self.first, self._version = first, version
+
+    def _is_news(self, info: RunInfo) -> bool:
+        known = self.turns.get(info.id)
+        return known is None or (known.events < info.events and info.id not in self._owned)
+
+    def _load(self, info: RunInfo, data: bytes) -> None:
+        known = self.turns.get(info.id)
+        if known is None or known.events <= info.events:  # or it was added to during the read
+            self._put(Turn(info.id, data, info.events, info.live))
+        self.position = max(self.position, info.position or 0)
+        if info.live and info.id not in self._owned:
+            self._elsewhere.add(info.id)
+        else:
+            self._elsewhere.discard(info.id)
 
     def _put(self, turn: Turn) -> None:
         old = self.turns.get(turn.id)
@@ -201,13 +242,13 @@ class Session:
 class Sessions(OrderedDict[str | None, Session]):
     """The sessions in use, and the idle ones used last."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, owned: Mapping[str, Journal]) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._owned = store, owned
         self._bytes = 0
 
     def take(self, name: str) -> Session:
-        session = self.get(name) or self.setdefault(name, Session(name, self._store))
+        session = self.get(name) or self.setdefault(name, Session(name, self._store, self._owned))
         session.users += 1
         self.move_to_end(name)
         return session

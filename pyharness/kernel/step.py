@@ -198,6 +198,8 @@ async def _write(ctx: "Context", argument: Any) -> Any:
     writes[task] = ctx.path
     if session is not None:
         session.writes[task] = run.journal.id
+        if (unaware := session.speculation) is not None and unaware is not run:
+            unaware.unsettled[f"{run.journal.id}/{ctx.path}"] = ctx.step.name, ctx.input
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:

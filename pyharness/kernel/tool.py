@@ -307,7 +307,7 @@ def with_context(function: Callable[..., Any]) -> Callable[["Context", Any], Awa
 async def _spoken(action: Callable[["Context", Any], Awaitable[Any]], ctx: "Context", argument: Any) -> Any:
     value = await action(ctx, argument)
     if isinstance(value, str):
-        ctx.run.say(value)
+        ctx.run.say(ctx.run.spaced(value))
     return value
 
 
