@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from pyharness._core import LoopDetector, call_result, result_message
+from pyharness._core import Loop, LoopDetector, call_result, result_message
 from pyharness.agent.toolbox import RESULTS, Offered
 from pyharness.agent.voice import Voice
 from pyharness.errors import DuplicateWrite, HarnessError, LoopDetected, RepeatedCall, ToolError
@@ -47,6 +47,7 @@ class Calls:
     def __init__(self, ctx: Context, voice: Voice, detector: LoopDetector) -> None:
         self.ctx, self.voice, self.detector = ctx, voice, detector
         self.warned = False
+        self._loop: Loop | None = None
         self.transfer: str | None = None  # the colleague whom the last reply chose
 
     async def run(self, agent: "Agent", number: int, calls: list[tuple[str, str, str]]) -> list[bytes]:
@@ -93,6 +94,10 @@ class Calls:
         if ctx.run.mask is not None:
             call.input = masked(call.input, ctx.run.mask)
         if loop := self.detector.check(name, call.input):
+            # Without the call that was refused, the same cycle looks shorter.
+            if self._loop is not None and {*loop.cycle} < {*self._loop.cycle}:
+                loop = self._loop
+            self._loop = loop
             if self.warned:
                 call.refusal = LoopDetected(f"{loop.message}. {loop.suggestion}")
             else:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pyharness.kernel.context import Context
 
 Check = Callable[["Context", Any], Awaitable[Any]]
+APPROVAL_SECONDS = 24 * 3600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class Gates:
 
     guard: Check | None = None
     approval: Check | None = None
-    expires: float = 0.0
+    expires: float = APPROVAL_SECONDS
     once: Check | None = None
     read_back: bool = False
 

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from pyharness.errors import ToolError, UsageError
-from pyharness.kernel.admission import Check, Gates
+from pyharness.kernel.admission import APPROVAL_SECONDS, Check, Gates
 from pyharness.kernel.breakers import Breaker
 from pyharness.kernel.codec import Codec
 from pyharness.kernel.signatures import Signature, unwrap
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
-APPROVAL_SECONDS = 24 * 3600.0
 
 
 class Runnable(Protocol):
