@@ -1,5 +1,6 @@
 """Runs the tool calls of one reply: reads together, then writes in order. Each gets exactly one result."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
@@ -27,18 +28,20 @@ async def _nothing(ctx: Context, argument: Any) -> None:
 _UNKNOWN = Step(kind="tool", name="unknown tool", action=_nothing, codec=RESULTS)
 
 
+@dataclass(slots=True)
 class Requested:
     """A call, and what became of it."""
 
-    step = _UNKNOWN
+    id: str
+    name: str
+    index: str
+    tool: Offered | None
+    step: Step = _UNKNOWN
+    input: bytes = b""
     arguments: Any = None
     refusal: HarnessError | None = None
-    output = b""
-    ok = False
-
-    def __init__(self, call_id: str, name: str, index: str, tool: Offered | None) -> None:
-        self.id, self.name, self.index, self.tool = call_id, name, index, tool
-        self.input = b""
+    output: bytes = b""
+    ok: bool = False
 
 
 class Calls:
@@ -51,26 +54,28 @@ class Calls:
         self.transfer: str | None = None  # the colleague whom the last reply chose
 
     async def run(self, agent: "Agent", number: int, calls: list[tuple[str, str, str]]) -> list[bytes]:
-        batch = [self._prepare(agent, f"{number}.{position}", call) for position, call in enumerate(calls)]
-        timer = None
+        batch, filler, timer = [], None, None
+        for position, asked in enumerate(calls):
+            batch.append(call := self._prepare(agent, f"{number}.{position}", asked))
+            filler = filler or (call.tool.filler if call.tool else None)
         if self.voice.events is not None:
             self.voice.flush()
-            line = next((call.tool.filler for call in batch if call.tool and call.tool.filler), agent.filler)
-            timer = self.voice.fill_after(agent.filler_after, line) if line else None
+            if filler := filler or agent.filler:
+                timer = self.voice.fill_after(agent.filler_after, filler)
         try:
             await (self._perform(batch[0]) if len(batch) == 1 else self._perform_all(batch))
         finally:
             if timer is not None:
                 timer.cancel()
-        self.transfer = None
+        self.transfer, results = None, []
         for call in batch:
-            if not isinstance(call.refusal, RepeatedCall) and not (
-                call.tool and call.tool.polling and call.ok
-            ):
+            tool = call.tool if call.ok else None
+            if not (tool.polling if tool else isinstance(call.refusal, RepeatedCall)):
                 self.detector.record(call.name, call.input, call.output, error=None if call.ok else True)
-            if call.ok and call.tool and call.tool.transfers:
+            if tool and tool.transfers:
                 self.transfer = call.arguments[1]["agent"]
-        return [result_message(call.id, call.output) for call in batch]
+            results.append(result_message(call.id, call.output))
+        return results
 
     def _prepare(self, agent: "Agent", index: str, asked: tuple[str, str, str]) -> Requested:
         (call_id, name, text), ctx = asked, self.ctx

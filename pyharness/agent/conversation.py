@@ -65,7 +65,6 @@ async def converse(first: "Agent", ctx: Context, input: Any) -> Any:
 class Conversation:
     """The messages of one agent's turn, and the requests that are made of them."""
 
-    number = -1  # of the latest model call
     _choices: list[Choice]
     _prompt: Rendered
 
@@ -85,6 +84,7 @@ class Conversation:
             raise UsageError(f"{first.name} has nothing to answer: give it an input")
         self._room = run.session.window if run.session and self._top else None
         self._tokens = 0  # of the last prompt
+        self.number = -1  # of the latest model call
 
     def _recall(self) -> None:
         """Whoever speaks to the user has heard them. Any other agent sees only its input."""
@@ -109,9 +109,10 @@ class Conversation:
 
     async def ask(self, *, answer_only: bool = False) -> Reply:
         """The model's next reply, from the first endpoint that gives one."""
-        ctx, agent, run = self.ctx, self.agent, self.ctx.run
+        ctx, agent, run, voice = self.ctx, self.agent, self.ctx.run, self.voice
         tools = b"" if answer_only else agent.toolbox.encoded
-        self.voice.holds += self._guard is not None
+        speaks = voice.audible and not agent.output.schema
+        voice.holds += self.guarded
         choices = iter(self._choices)
         endpoint, step, opening = next(choices)
         while True:
@@ -120,8 +121,18 @@ class Conversation:
                 self._end_unless_recorded()
             messages, dropped = self._messages()
             schema = b"" if tools else agent.output.schema
-            call = Call(agent.name, self._labels, messages, tools, schema, self.voice, self._tokens)
-            call.endpoint, call.speaks = endpoint, self.voice.audible and not agent.output.schema
+            call = Call(
+                agent.name,
+                self._labels,
+                endpoint,
+                messages,
+                tools,
+                schema,
+                voice,
+                speaks,
+                self._tokens,
+                run.meter,
+            )
             news = b',"dropped":%d%b' % (dropped, self._news) if dropped else self._news
             live = not ctx.past
             try:

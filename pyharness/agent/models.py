@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -72,33 +73,22 @@ class Models:
         return choices
 
 
+@dataclass(slots=True)
 class Call:
     """One request, and the listener to its reply."""
 
+    agent: str
+    labels: bytes  # the opening of its outcome
     endpoint: Endpoint
-    meter: Meter | None = None
-    received = 0  # characters
-    estimate = (0, 0)  # tokens in and out that the meter has been charged ahead of the server's count
-
-    def __init__(
-        self,
-        agent: str,
-        labels: bytes,
-        messages: list[bytes],
-        tools: bytes,
-        schema: bytes,
-        voice: Voice,
-        floor: int,
-    ) -> None:
-        self.agent, self.labels, self.messages, self.tools, self.schema = (
-            agent,
-            labels,
-            messages,
-            tools,
-            schema,
-        )
-        self.voice, self.floor = voice, floor
-        self.speaks = voice.audible
+    messages: list[bytes]
+    tools: bytes
+    schema: bytes
+    voice: Voice
+    speaks: bool
+    floor: int  # tokens that the prompt is known to have
+    meter: Meter | None
+    received: int = 0  # characters
+    estimate: tuple[int, int] = (0, 0)  # tokens in and out that the meter has been charged for it
 
     def text(self, text: str, /) -> None:
         self.received += len(text)
@@ -134,7 +124,7 @@ class Call:
 async def _complete(ctx: Context, call: Call) -> Reply:
     run, meter, cap, limit = ctx.run, ctx.run.meter, None, ""
     call.voice.begin_call()
-    call.received, call.estimate, call.meter = 0, (0, 0), meter
+    call.received, call.estimate = 0, (0, 0)
     if meter is not None:
         call.charge(meter, call.prompt_tokens(), 0)
         try:

@@ -10,7 +10,7 @@ from pyharness.kernel.context import Context
 from pyharness.kernel.endings import record_ending, recorded_result
 from pyharness.kernel.execution import Ending, Execution, Waiting
 from pyharness.kernel.failures import as_error, locate
-from pyharness.kernel.limits import Meter, Usage
+from pyharness.kernel.limits import Meter
 from pyharness.kernel.result import Result, usage_in
 from pyharness.kernel.resuming import another_run, reopen
 from pyharness.kernel.speculation import Speculation
@@ -76,7 +76,7 @@ class Driver:
         run, budget = self.run, self.run.budget
         if budget.max_tokens is not None or budget.max_cost is not None:
             spent = usage_in(run.journal.data()).values() if run.recorded and run.opened else ()
-            run.meter = Meter(budget, sum(spent, Usage()))
+            run.meter = Meter(budget, spent)
         ending, output = Ending("completed"), None
         try:
             if not run.ending:

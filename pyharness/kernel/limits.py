@@ -1,9 +1,12 @@
 """Budgets. One is shared by all that a run nests, and is checked before anything is spent."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from decimal import Decimal
+from functools import cached_property
 
 from pyharness.errors import BudgetExceeded, UsageError
+from pyharness.kernel.codec import encode
 from pyharness.model import Endpoint
 
 
@@ -32,6 +35,10 @@ class Budget:
             if name == "max_cost":
                 object.__setattr__(self, name, exact)
 
+    @cached_property
+    def encoded(self) -> bytes:
+        return encode(asdict(self))
+
     def exceeded(self, limit: str, detail: str = "") -> BudgetExceeded:
         return BudgetExceeded(
             f"the run reached its limit {limit}={getattr(self, limit)}{detail}; "
@@ -40,6 +47,7 @@ class Budget:
 
 
 DEFAULT_BUDGET = Budget()
+UNLIMITED = 1 << 62
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +77,10 @@ class Usage:
 class Meter:
     """Tokens and cost so far. Calls in flight count too, at their estimate."""
 
-    def __init__(self, budget: Budget, spent: Usage) -> None:
-        self.budget, self.tokens, self.cost = budget, spent.tokens, spent.cost
+    def __init__(self, budget: Budget, spent: Iterable[Usage]) -> None:
+        self.budget, self.tokens, self.cost = budget, 0, Decimal()
+        for usage in spent:
+            self.tokens, self.cost = self.tokens + usage.tokens, self.cost + usage.cost
 
     def add(self, endpoint: Endpoint, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> None:
         """Charge tokens, or with negative numbers give back an estimate."""
@@ -80,16 +90,15 @@ class Meter:
 
     def allowance(self, endpoint: Endpoint) -> tuple[int, str]:
         """How many more tokens this endpoint may produce, and the limit that says so."""
-        budget, allowances = self.budget, []
-        if budget.max_tokens is not None:
-            allowances.append((budget.max_tokens - self.tokens, "max_tokens"))
-        if budget.max_cost is not None:
-            if endpoint.price is None:
-                raise UsageError(
-                    f"max_cost cannot be kept, as {endpoint.name} has no price: "
-                    "give Endpoint(price=Price(input, output)), per million tokens"
-                )
-            left = Decimal(budget.max_cost) - self.cost
-            each = endpoint.price.cost(0, 1, 0)
-            allowances.append((-1 if left < 0 else int(left / each) if each else 1 << 62, "max_cost"))
-        return min(allowances)
+        budget = self.budget
+        tokens = UNLIMITED if budget.max_tokens is None else budget.max_tokens - self.tokens
+        if budget.max_cost is None:
+            return tokens, "max_tokens"
+        if endpoint.price is None:
+            raise UsageError(
+                f"max_cost cannot be kept, as {endpoint.name} has no price: "
+                "give Endpoint(price=Price(input, output)), per million tokens"
+            )
+        left, each = Decimal(budget.max_cost) - self.cost, endpoint.price.cost(0, 1, 0)
+        affordable = -1 if left < 0 else int(left / each) if each else UNLIMITED
+        return min((tokens, "max_tokens"), (affordable, "max_cost"))

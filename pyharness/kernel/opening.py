@@ -1,7 +1,7 @@
 """Begins a new run: takes its place in its session, and records what it was asked."""
 
 import asyncio
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from pyharness.kernel.codec import encode
@@ -55,7 +55,7 @@ def record_opening(run: Execution, request: Request, *, speculative: bool) -> No
     if run.app:
         extra += b',"app":%b' % encode(run.app)
     if run.budget is not DEFAULT_BUDGET:
-        extra += b',"budget":%b' % encode(asdict(run.budget))
+        extra += b',"budget":%b' % run.budget.encoded
     if run.history:
         extra += b',"history":[%b]' % b",".join(run.history)
     payload = b'%b,"input":%b%b}' % (encode(fields)[:-1], request.input or b"null", extra)
