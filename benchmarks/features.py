@@ -5,10 +5,11 @@ import itertools
 import time
 
 from pyharness import Agent, Harness, Text
+from pyharness.observe import Metrics, Tracer
 
 from . import mock
 from .contenders.pyharness import BUDGET, agent_for
-from .fixture import ANSWER, QUESTION, prose
+from .fixture import ANSWER, QUESTION, TOOLS, prose
 from .measure import Bench, Listener, Samples, check
 
 
@@ -43,6 +44,40 @@ async def session(bench: Bench, *, messages: int, cold: bool = False) -> Samples
                 samples.append(await _say(harness, agent, next(questions), name))
         bench.check_requests(messages // 2 + turns * (2 if cold else 1), messages=messages + 2 * turns - 1)
     return [samples]
+
+
+async def observed(bench: Bench, *, runs: int = 200) -> Samples:
+    """Batches of turns, with and without observers. Closing, which sends what is left, is timed too."""
+    setup, turns = bench.chat("tools"), runs * (len(TOOLS) + 1)
+    agent = agent_for(setup)
+
+    async def cpu_a_turn(*observers: Metrics | Tracer) -> float:
+        start = time.process_time()
+        async with Harness(":memory:", observers=observers) as harness:
+            for _ in range(runs):
+                run = harness.start(agent, QUESTION, history=setup.history, budget=BUDGET)
+                pieces = [event.text async for event in run if isinstance(event, Text)]
+                check("answer", ("".join(pieces), (await run).status), ("".join(ANSWER), "completed"))
+        return (time.process_time() - start) / turns * 1e6
+
+    shares, added = [], []
+    for counts in bench.rounds(least=9):
+        metrics = Metrics()
+        plain, watched = (
+            await cpu_a_turn(),
+            await cpu_a_turn(metrics, Tracer(f"{bench.url}/traces/v1/traces")),
+        )
+        seen = mock.seen(bench.url)
+        check("requests and spans", (seen["requests"], seen["spans"]), (2 * turns, 2 * turns))
+        check(
+            "runs counted",
+            f'_count{{kind="agent",name="support",status="completed"}} {runs}\n' in await metrics.render(),
+            True,
+        )
+        if counts:
+            shares.append((watched / plain - 1) * 100)
+            added.append(watched - plain)
+    return [shares, added]
 
 
 async def cancel(bench: Bench) -> Samples:

@@ -7,6 +7,7 @@ of the URL's path chooses the script:
     /answer   a short answer            /tools   one call of each tool, a turn at a time, then the answer
     /burst    500 tokens in one write   /paced   100 tokens at 50 a second
     /stall    one token, then silence   /seen    what arrived since the last look, for checking the work
+    /traces   a collector, which counts spans
 """
 
 import contextlib
@@ -97,7 +98,7 @@ class _Server:
         self.paced = _text(PACED_TOKENS)
         # Every stream has the same pace, so first in is first due.
         self.due: deque[tuple[float, _Connection, int]] = deque()
-        self.requests = 0
+        self.requests = self.spans = 0
         self.last = [b""]
         self.arrived = self.closed = 0.0
 
@@ -164,16 +165,21 @@ class _Server:
                 self.pace(now, connection, 0)
             case b"stall":
                 connection.send(self.paced[0])
+            case b"traces":
+                self.spans += b"".join(body).count(b'"spanId"')
+                connection.send(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+                return
             case b"seen":
                 last = b"".join(self.last).decode()
                 report = {
                     "requests": self.requests,
+                    "spans": self.spans,
                     "last": last,
                     "arrived": self.arrived,
                     "closed": self.closed,
                 }
                 connection.send(json.dumps(report).encode() + b"\n")
-                self.requests = 0
+                self.requests = self.spans = 0
                 return
             case _:
                 connection.send(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")

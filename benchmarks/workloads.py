@@ -62,6 +62,15 @@ WORKLOADS = [
     ),
     Workload("token", "measure.token", [Figure("CPU a token, 500 back to back", "µs", 25)]),
     Workload(
+        "observed",
+        "features.observed",
+        [
+            Figure("CPU that traces and metrics add to a turn", "%", at_most=15),
+            Figure("CPU that traces and metrics add to a turn, in time", "µs"),
+        ],
+        needs=None,
+    ),
+    Workload(
         "cancel",
         "features.cancel",
         [Figure("Cancel to close", "µs", at_most=1000), Figure("Cancel to next request", "µs", at_most=1000)],

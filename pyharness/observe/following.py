@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pyharness._core import Event, read_events
 from pyharness.errors import UsageError
 from pyharness.journal import Store
+from pyharness.kernel.codec import encode
 
 POLL_SECONDS = 0.05
+_HEADER = ("seq", "time_us", "elapsed_us", "kind", "type", "path")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class Segment:
     cursor: int  # keep it once they are dealt with, and give it as `after=`
     run_id: str  # the generated id
     events: list[Event]
+
+    def to_json(self, event: Event, *, content: bool = False) -> bytes:
+        """One of its events as a message. Only with `content` does it hold anything that erasure removes."""
+        header = encode({"run_id": self.run_id} | {name: getattr(event, name) for name in _HEADER})
+        return b'%b,"payload":%b}' % (header[:-1], event.payload) if content and event.payload else header
 
 
 async def follow(store: Store, *, after: int = 0, wait: bool = True) -> AsyncIterator[Segment]:

@@ -31,6 +31,9 @@ class Observer:
     def _work(self, closing: threading.Event) -> None:
         """Runs in a thread. Once `closing` is set, the sink has been given all that it will get."""
 
+    def _give_up(self) -> None:
+        """Its last harness has closed, and has waited as long as it will."""
+
     def _trace_context(self) -> dict[str, str]:
         """The W3C trace context of the code that is starting a run."""
         return {}
@@ -90,6 +93,8 @@ class Pump:
         self._fold = None
         for each in self.observers:
             each._pumps.discard(self)
+            if not each._pumps:
+                each._give_up()
 
 
 def _fold(fold: Fold, closing: threading.Event, folded: threading.Event) -> None:

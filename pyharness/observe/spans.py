@@ -9,8 +9,7 @@ from pyharness.observe.pump import Observer
 
 QUEUE_BYTES = 16 << 20
 SEND_SECONDS = 0.5
-# OpenTelemetry's semantic conventions for GenAI have no release yet.
-SCHEMA_URL = "https://opentelemetry.io/schemas/semconv-genai-dev/0.1.0-unreleased"
+SCHEMA_URL = "https://opentelemetry.io/schemas/semconv-genai-dev/0.1.0-dev"  # of the release v0.1.0
 
 
 class SpanObserver(Observer):
@@ -37,6 +36,10 @@ class SpanObserver(Observer):
     def _send(self, count: int, spans: bytes, closing: threading.Event) -> int:
         """Deliver OTLP/JSON spans, which have commas between them, and return how many were lost."""
         raise NotImplementedError
+
+    def _give_up(self) -> None:
+        while batch := self._sink.take():
+            self._sink.drop(batch[0])
 
     def _work(self, closing: threading.Event) -> None:
         last = False

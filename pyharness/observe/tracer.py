@@ -8,7 +8,6 @@ import random
 import threading
 from collections.abc import Mapping
 from contextlib import closing as closed_after
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pyharness._core import __version__
@@ -17,9 +16,6 @@ from pyharness.kernel.codec import encode
 from pyharness.kernel.execution import log
 from pyharness.model.address import ClientCert, File, parse_address
 from pyharness.observe.spans import QUEUE_BYTES, SCHEMA_URL, SpanObserver
-
-if TYPE_CHECKING:
-    import httpx
 
 TIMEOUTS = {"connect": 5.0, "write": 10.0, "read": 30.0, "pool": 5.0}
 RETRIED = (429, 502, 503, 504)  # OTLP forbids a retry after any other status
@@ -55,16 +51,17 @@ class Tracer(SpanObserver):
         super().__init__(content, queue_bytes)
 
     def _reset(self) -> None:
+        import httpx  # here, so that neither metrics alone nor a live turn pays for it
+
         super()._reset()
-        self._transport: httpx.HTTPTransport | None = None
+        # Plain HTTP has no use for certificates, which are slow to load.
+        self._transport = httpx.HTTPTransport(verify=self._address.origin[2] or False, trust_env=False)
         self._problem = ""
 
     def _work(self, closing: threading.Event) -> None:
         super()._work(closing)
         with self._sending:
-            if self._transport is not None:
-                self._transport.close()
-            self._transport = None
+            self._transport.close()
 
     def _send(self, count: int, spans: bytes, closing: threading.Event) -> int:
         import httpx
@@ -93,9 +90,6 @@ class Tracer(SpanObserver):
         import httpx
 
         address = self._address
-        if self._transport is None:
-            # Plain HTTP has no use for certificates, which are slow to load.
-            self._transport = httpx.HTTPTransport(verify=address.origin[2] or False, trust_env=False)
         url, extensions = self.url + address.query, {"timeout": TIMEOUTS}
         request = httpx.Request("POST", url, headers=address.headers, content=body, extensions=extensions)
         answer = b""

@@ -19,6 +19,8 @@ const BOUNDS: [f64; 15] =
 enum Metric {
     Runs,
     Steps,
+    Agents,
+    Tools,
     Inference,
     FirstToken,
     Input,
@@ -30,9 +32,11 @@ enum Metric {
 }
 
 /// Each metric in the order declared. One that is in seconds is a histogram, and any other a counter.
-const METRICS: [(&str, &str); 10] = [
+const METRICS: [(&str, &str); 12] = [
     ("pyharness_run_duration_seconds", "Runs, from a start or a resume to the next stop."),
     ("pyharness_step_duration_seconds", "Attempts at steps."),
+    ("gen_ai_invoke_agent_duration_seconds", "Agents, graphs and pipelines, as runs or as steps."),
+    ("gen_ai_execute_tool_duration_seconds", "Tool calls."),
     ("gen_ai_client_inference_duration_seconds", "Model calls."),
     (
         "gen_ai_client_inference_time_to_first_chunk_seconds",
@@ -160,9 +164,19 @@ impl Sink for Tally {
             self.label(&[kind, name, ("status", status), error]).add(Metric::Runs, took);
         } else if matches!(end.status, "finished" | "failed") {
             self.label(&[kind, name, error]).add(Metric::Steps, took);
-            if span.kind == "model" {
-                self.add_model_call(span, end, took);
+        } else {
+            return; // it is counted when it has been resumed
+        }
+        match span.operation() {
+            Some(("chat", _)) => self.add_model_call(span, end, took),
+            Some(("execute_tool", _)) => {
+                self.label(&[("gen_ai_tool_name", name.1), error]).add(Metric::Tools, took)
             }
+            Some((operation, _)) => {
+                let labels = [("gen_ai_operation_name", operation), ("gen_ai_agent_name", name.1), error];
+                self.label(&labels).add(Metric::Agents, took);
+            }
+            None => {}
         }
         match (error.1, span.parent) {
             ("repeated", Some(_)) => self.label(&[("action", "warned")]).add(Metric::Loops, 1.0),

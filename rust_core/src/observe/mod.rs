@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use crate::journal::event::{self, Event};
 use crate::lifecycle::Status;
-use crate::stream::reply::Usage;
+use crate::stream::reply::{StoredMessage as Message, Usage};
 
 /// A run whose end is never seen, because it was taken over or a segment was dropped, goes at this many.
 const MAX_RUNS: usize = 20_000;
@@ -30,9 +30,12 @@ pub struct Span {
     pub kind: String,
     /// For a model call, the endpoint's.
     pub name: String,
-    /// JSON, kept only if content is wanted, as is `reply`: the latest message of an agent's model.
+    /// JSON, kept only if content is wanted.
     pub input: Option<Vec<u8>>,
-    pub reply: Option<Vec<u8>>,
+    /// For a tool, the agent that called it and the id that its model gave the call.
+    pub caller: Option<(String, String)>,
+    /// For an agent, the latest reply, and who of its team gave it.
+    pub reply: Option<(String, Message)>,
     /// It can outlast its run.
     writes: bool,
     /// It has been reported with an unknown outcome, which a late one only settles.
@@ -80,7 +83,7 @@ pub struct Fields<'a> {
     pub escalation: Option<&'a RawValue>,
     pub error: Option<Failure<'a>>,
     pub agent: Cow<'a, str>,
-    pub message: Option<&'a RawValue>,
+    pub message: Option<Message>,
     pub usage: Option<Usage>,
     pub first_token_us: Option<u64>,
     cost: &'a str,
@@ -133,7 +136,7 @@ impl Fold {
             match (event.kind, event.r#type) {
                 ("run", _) => run.moved(&id, &event, fields, self.content, sink),
                 (_, "started" | "entered") => run.begin(&id, &event, &fields, self.content, sink),
-                (_, "finished" | "failed") => run.end(&id, &event, &fields, self.content, sink),
+                (_, "finished" | "failed") => run.end(&id, &event, fields, self.content, sink),
                 (_, "asked") => sink.decision("asked"),
                 (_, "decided") => sink.decision(fields.decision),
                 _ => {}
@@ -211,7 +214,13 @@ impl Run {
         let parent = self.parent(event.path)?;
         let model = fields.input.filter(|_| event.kind == "model");
         let model = model.and_then(|input| serde_json::from_str::<ModelInput>(input.get()).ok());
+        let position = event.path.rsplit_once('.').and_then(|(_, position)| position.parse::<usize>().ok());
+        let caller =
+            parent.reply.as_ref().filter(|_| event.kind == "tool").and_then(|(agent, reply)| {
+                Some((agent.clone(), reply.tool_calls.get(position?)?.id.clone()))
+            });
         Some(Span {
+            caller,
             trace: parent.trace,
             id: parent.trace as u64 ^ spread(event.seq),
             parent: Some(parent.id),
@@ -233,20 +242,35 @@ impl Run {
         }
     }
 
-    fn end(&mut self, id: &str, event: &Event, fields: &Fields, content: bool, sink: &mut impl Sink) {
+    fn end(&mut self, id: &str, event: &Event, fields: Fields, content: bool, sink: &mut impl Sink) {
         // An outcome that took no time is one that a person gave, for a write that has had its span.
         let executed = event.r#type == "failed" || event.elapsed_us > 0;
         let begun = self.open.remove(event.path);
-        let span = begun.or_else(|| self.child(event, fields, content).filter(|_| executed));
+        let span = begun.or_else(|| self.child(event, &fields, content).filter(|_| executed));
         let Some(span) = span.filter(|span| !span.reported) else { return };
         let output = event.payload.filter(|_| event.r#type == "finished");
-        let end = End { time_us: event.time_us, status: event.r#type, fields, output };
+        let end = End { time_us: event.time_us, status: event.r#type, fields: &fields, output };
         sink.ended(self.place(id, event.path), &span, &end);
-        if let (Some(reply), Some(agent)) = (kept(fields.message, content), self.parent(event.path)) {
-            agent.reply = Some(reply);
-        }
         if span.writes && self.open.contains_key("") && end.error() == Some("unknown") {
             self.open.insert(event.path.into(), Span { reported: true, ..span });
+        }
+        if let Some(reply) = fields.message
+            && let Some(agent) = self.parent(event.path)
+        {
+            agent.reply = Some((fields.agent.into(), reply));
+        }
+    }
+}
+
+impl Span {
+    /// What the GenAI conventions call it, and their attribute for its name.
+    pub fn operation(&self) -> Option<(&'static str, &'static str)> {
+        match self.kind.as_str() {
+            "model" => Some(("chat", "gen_ai.request.model")),
+            "tool" => Some(("execute_tool", "gen_ai.tool.name")),
+            "agent" => Some(("invoke_agent", "gen_ai.agent.name")),
+            "graph" | "pipeline" => Some(("invoke_workflow", "gen_ai.agent.name")),
+            _ => None,
         }
     }
 }

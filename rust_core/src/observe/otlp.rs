@@ -11,10 +11,13 @@ use serde_json::{Value, json};
 use super::{End, Place, Sink, Span};
 use crate::record::turn::as_text;
 use crate::stream::messages::push_string;
+use crate::stream::reply::StoredMessage;
 
 /// A batch is closed when it has this many bytes. Collectors refuse requests of a few megabytes.
 const BATCH: usize = 512 << 10;
 const MAX_TEXT: usize = 32 << 10;
+/// Each level is three of Protobuf's, whose parsers refuse a whole request at a hundred.
+const MAX_DEPTH: u8 = 16;
 
 /// How many spans have ended in it, and the spans with commas between them.
 pub type Batch = (u64, Vec<u8>);
@@ -72,7 +75,7 @@ impl Sink for Queue {
             if content {
                 out.content(place, span, end);
             }
-            out.raw(r#"],"endTimeUnixNano":""#).number(end.time_us * 1000).raw("\"");
+            out.raw(r#"],"endTimeUnixNano":""#).value(end.time_us * 1000).raw("\"");
             // A caller who barges in has not met an error.
             if let Some(error) = end.fields.error.as_ref().filter(|error| error.kind != "cancelled") {
                 let message = if content { cut(&error.message) } else { error.kind };
@@ -96,8 +99,8 @@ impl Json<'_> {
         self
     }
 
-    fn number(&mut self, number: impl Serialize) -> &mut Self {
-        let _ = serde_json::to_writer(&mut *self.0, &number); // a Vec takes every write
+    fn value(&mut self, value: impl Serialize) -> &mut Self {
+        let _ = serde_json::to_writer(&mut *self.0, &value); // a Vec takes every write
         self
     }
 
@@ -115,11 +118,11 @@ impl Json<'_> {
     }
 
     fn count(&mut self, key: &str, count: u32) -> &mut Self {
-        self.key(key).raw(r#""intValue":""#).number(count).raw(r#""}}"#)
+        self.key(key).raw(r#""intValue":""#).value(count).raw(r#""}}"#)
     }
 
     fn real(&mut self, key: &str, value: f64) -> &mut Self {
-        self.key(key).raw(r#""doubleValue":"#).number(value).raw("}}")
+        self.key(key).raw(r#""doubleValue":"#).value(value).raw("}}")
     }
 
     fn flag(&mut self, key: &str) -> &mut Self {
@@ -128,13 +131,7 @@ impl Json<'_> {
 
     /// What is known when a span begins. Its list of attributes is left open.
     fn begin(&mut self, place: Place, span: &Span) -> &mut Self {
-        let (operation, name_key) = match span.kind.as_str() {
-            "model" => ("chat", "gen_ai.request.model"),
-            "tool" => ("execute_tool", "gen_ai.tool.name"),
-            "agent" => ("invoke_agent", "gen_ai.agent.name"),
-            "graph" | "pipeline" => ("invoke_workflow", "gen_ai.workflow.name"),
-            kind => (kind, ""),
-        };
+        let (operation, name_key) = span.operation().unwrap_or((&span.kind, ""));
         self.raw(r#"{"traceId":""#).hex((span.trace >> 64) as u64).hex(span.trace as u64);
         self.raw(r#"","spanId":""#).hex(span.id);
         if let Some(parent) = span.parent {
@@ -142,7 +139,7 @@ impl Json<'_> {
         }
         self.raw(r#"","name":"#).string(&[operation, &span.name].join(" "));
         self.raw(if span.kind == "model" { r#","kind":3"# } else { r#","kind":1"# }); // client, internal
-        self.raw(r#","startTimeUnixNano":""#).number(span.start_us * 1000);
+        self.raw(r#","startTimeUnixNano":""#).value(span.start_us * 1000);
         self.raw(r#"","attributes":[{"key":"pyharness.run.id","value":{"stringValue":"#);
         self.string(place.run).raw("}}");
         if span.parent.is_some() {
@@ -150,6 +147,9 @@ impl Json<'_> {
         }
         if !name_key.is_empty() {
             self.text("gen_ai.operation.name", operation).text(name_key, &span.name);
+        }
+        if let Some((agent, call)) = &span.caller {
+            self.text("gen_ai.agent.name", agent).text("gen_ai.tool.call.id", cut(call));
         }
         if span.kind == "model" {
             self.text("gen_ai.provider.name", "openai").flag("gen_ai.request.stream");
@@ -192,26 +192,30 @@ impl Json<'_> {
         }
         let (input, output) = (span.input.as_deref(), end.output);
         let (input, reply) = match span.kind.as_str() {
-            "model" => (None, end.fields.message.map(|message| message.get().as_bytes())),
-            "agent" => (input, span.reply.as_deref().filter(|_| output.is_some())),
+            "model" => (None, end.fields.message.as_ref()),
+            "agent" => (input, output.and(span.reply.as_ref()).map(|(_, reply)| reply)),
             kind => {
                 let keys = match kind {
                     "tool" => ["gen_ai.tool.call.arguments", "gen_ai.tool.call.result"],
                     _ => ["pyharness.input", "pyharness.output"],
                 };
                 for (key, json) in keys.iter().zip([input, output]) {
-                    json.map(|json| self.text(key, cut(&String::from_utf8_lossy(json))));
+                    json.map(|json| self.structure(key, &parsed(json)));
                 }
                 return;
             }
         };
         if let Some(input) = input {
             let messages = json!([{"role": "user", "parts": [text_part(&as_text(input))]}]);
-            self.text("gen_ai.input.messages", &messages.to_string());
+            self.structure("gen_ai.input.messages", &messages);
         }
-        if let Some(message) = reply.and_then(|reply| serde_json::from_slice(reply).ok()) {
-            self.text("gen_ai.output.messages", &output_messages(&message).to_string());
+        if let Some(reply) = reply {
+            self.structure("gen_ai.output.messages", &json!([{"role": "assistant", "parts": parts(reply)}]));
         }
+    }
+
+    fn structure(&mut self, key: &str, value: &Value) -> &mut Self {
+        self.raw(",").value(json!({"key": key, "value": any_value(value, MAX_DEPTH)}))
     }
 }
 
@@ -224,16 +228,37 @@ fn text_part(text: &str) -> Value {
     json!({"type": "text", "content": cut(text)})
 }
 
-/// An assistant's message, from OpenAI's form into that of the conventions.
-fn output_messages(message: &Value) -> Value {
-    let calls = message["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
-    let parts = calls.iter().map(|call| {
-        let text = cut(call["function"]["arguments"].as_str().unwrap_or_default());
-        let arguments = serde_json::from_str(text).unwrap_or_else(|_| json!(text));
-        json!({"type": "tool_call", "id": call["id"], "name": call["function"]["name"], "arguments": arguments})
+/// JSON that is too long to send whole is sent as the beginning of its text.
+fn parsed(json: &[u8]) -> Value {
+    let whole = (json.len() <= MAX_TEXT).then(|| serde_json::from_slice(json).ok()).flatten();
+    whole.unwrap_or_else(|| cut(&as_text(json)).into())
+}
+
+fn parts(reply: &StoredMessage) -> Vec<Value> {
+    let calls = reply.tool_calls.iter().map(|call| {
+        let (name, arguments) = (&call.function.name, parsed(call.function.arguments.as_bytes()));
+        json!({"type": "tool_call", "id": cut(&call.id), "name": cut(name), "arguments": arguments})
     });
-    let text = message["content"].as_str().filter(|text| !text.is_empty()).map(text_part);
-    let parts: Vec<Value> = text.into_iter().chain(parts).collect();
-    let reason = if calls.is_empty() { "stop" } else { "tool_call" };
-    json!([{"role": "assistant", "parts": parts, "finish_reason": reason}])
+    let text = reply.content.as_deref().filter(|text| !text.is_empty());
+    text.map(text_part).into_iter().chain(calls).collect()
+}
+
+/// OTLP's form of a value. What lies deeper than `depth` becomes text.
+fn any_value(value: &Value, depth: u8) -> Value {
+    let inner = |value| any_value(value, depth - 1);
+    match value {
+        Value::Null => json!({}),
+        Value::Bool(flag) => json!({"boolValue": flag}),
+        Value::Number(number) if number.is_i64() => json!({"intValue": number.to_string()}),
+        Value::Number(number) if number.is_f64() => json!({"doubleValue": number}),
+        Value::String(text) => json!({"stringValue": text}),
+        Value::Array(items) if depth > 0 => {
+            json!({"arrayValue": {"values": Value::from_iter(items.iter().map(inner))}})
+        }
+        Value::Object(fields) if depth > 0 => {
+            let pairs = fields.iter().map(|(key, value)| json!({"key": key, "value": inner(value)}));
+            json!({"kvlistValue": {"values": Value::from_iter(pairs)}})
+        }
+        other => json!({"stringValue": other.to_string()}),
+    }
 }

@@ -47,22 +47,22 @@ struct Stored<'a> {
 }
 
 #[derive(Deserialize)]
-struct StoredMessage {
-    content: Option<String>,
+pub struct StoredMessage {
+    pub content: Option<String>,
     #[serde(default)]
-    tool_calls: Vec<StoredCall>,
+    pub tool_calls: Vec<StoredCall>,
 }
 
 #[derive(Deserialize)]
-struct StoredCall {
-    id: String,
-    function: StoredFunction,
+pub struct StoredCall {
+    pub id: String,
+    pub function: StoredFunction,
 }
 
 #[derive(Deserialize)]
-struct StoredFunction {
-    name: String,
-    arguments: String,
+pub struct StoredFunction {
+    pub name: String,
+    pub arguments: String,
 }
 
 impl Reply {
