@@ -4,6 +4,9 @@ from pyharness._core import Loop, LoopDetector, __version__
 from pyharness.agent.agent import Agent
 from pyharness.agent.models import share
 from pyharness.errors import HarnessError, ToolError
+from pyharness.flows.flow import END
+from pyharness.flows.graph import Graph
+from pyharness.flows.pipeline import Pipeline
 from pyharness.harness import Harness
 from pyharness.kernel.breakers import Breaker
 from pyharness.kernel.context import Context
@@ -17,6 +20,7 @@ from pyharness.kernel.tool import Tool, tool
 from pyharness.model import Endpoint, Price
 
 __all__ = [
+    "END",
     "Agent",
     "Breaker",
     "Budget",
@@ -25,11 +29,13 @@ __all__ = [
     "Endpoint",
     "Escalation",
     "Flush",
+    "Graph",
     "Harness",
     "HarnessError",
     "Loop",
     "LoopDetector",
     "Pending",
+    "Pipeline",
     "Price",
     "Reasoning",
     "Restart",

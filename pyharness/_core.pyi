@@ -24,6 +24,7 @@ class StepRecord:
         "unknown",
         "happened",
         "not_happened",
+        "skipped",
     ]
     writes: bool
     input: bytes | None
@@ -298,3 +299,33 @@ class LoopDetector:
     def record(self, tool: str, arguments: object, result: object, *, error: bool | None = None) -> None: ...
 
 # Graph state
+
+@final
+class Plain:
+    def __new__(cls, form: tuple[Any, Any]) -> Plain: ...
+    def dump(self, value: object) -> bytes | None:
+        """The value's JSON, if it is exactly of the plain type all the way down."""
+
+@final
+class Machine:
+    """A graph's checked table. A node is (name, targets, max_visits, otherwise, polling)."""
+
+    def __new__(
+        cls,
+        nodes: list[tuple[str, list[str], int | None, str | None, bool]],
+        routers: list[Any],
+        states: object,
+    ) -> Machine: ...
+    def begin(self, state: object) -> Position: ...
+    def advance(self, state: object, position: Position, /) -> tuple[Position, bytes]:
+        """Where a node's result leads, and its outcome for the journal."""
+    def replay(self, payload: bytes, position: Position, /) -> Position: ...
+
+@final
+class Position:
+    @property
+    def state(self) -> Any: ...
+    def enter(self) -> tuple[int, int] | None:
+        """The next step's number and its visit's, or None at the end. Routing steps follow the nodes."""
+    def take(self) -> Any:
+        """The state for one attempt, with nothing in it that an earlier attempt changed in place."""

@@ -54,6 +54,12 @@ class IllegalTransition(HarnessError):
     kind = "illegal_transition"
 
 
+class NotReached(HarnessError):
+    """A pipeline's stage could not come to a result, as when a loop uses up its rounds."""
+
+    kind = "not_reached"
+
+
 class ReplayMismatch(HarnessError):
     """Today's code asks for something other than what the journal holds."""
 

@@ -17,6 +17,8 @@ class _Results(Codec):
         data = encode(value)
         return data, data
 
+    given = store
+
     def restore(self, data: bytes, argument: Any) -> bytes:
         return data
 

@@ -48,7 +48,8 @@ def _settled(ctx: "Context", past: StepRecord, argument: Any) -> Any:
     """The result that a decision gave a write. One that does not fit is asked for again."""
     run, codec = ctx.run, ctx.step.codec
     try:
-        value, payload = codec.store(codec.load(past.output or b""), argument)
+        given = None if past.output == b"null" else codec.load(past.output or b"")
+        value, payload = codec.given(given, argument)
     except HarnessError as error:
         run.append(
             "asked", past.kind, past.path, b'{"effect":"write","input":%b}' % (ctx.input or b"null"), 0.0

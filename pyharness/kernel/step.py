@@ -285,7 +285,7 @@ def _give_up(ctx: "Context", argument: Any, error: HarnessError, response: objec
     if response == "ignore":
         value, payload = step.codec.ignored(argument)
     elif isinstance(response, Default):
-        value, payload = step.codec.store(response.value, argument)
+        value, payload = step.codec.given(response.value, argument)
     else:
         raise error
     run.append("fell_back", step.kind, ctx.path, payload, 0.0)

@@ -41,8 +41,7 @@ class Runnable(Protocol):
         """What is said if the run fails or reaches a limit."""
 
 
-class Options(TypedDict, total=False):
-    name: str
+class Rules(TypedDict, total=False):
     description: str
     effect: Effect
     approval: bool | Callable[..., Any]
@@ -51,13 +50,17 @@ class Options(TypedDict, total=False):
     guard: Callable[..., Any]
     read_back: bool
     timeout: float
-    on_error: OnError
     breaker: Breaker
     polling: bool
     filler: str
     speak: bool
     version: str
     fallback: str
+
+
+class Options(Rules, total=False):
+    name: str
+    on_error: OnError
 
 
 class Tool(Generic[P, R]):
@@ -86,7 +89,7 @@ class Tool(Generic[P, R]):
         self._circuit = (
             f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', '')}:{self.name}"
         )
-        _check_options(options)
+        check_options(options)
 
     @classmethod
     def from_schema(
@@ -116,6 +119,18 @@ class Tool(Generic[P, R]):
     @cached_property
     def signature(self) -> Signature:
         return Signature(self.function, self.context_name)
+
+    @property
+    def takes_one(self) -> bool:
+        """Whether it can be called with one argument beside the context. Annotations are not resolved."""
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+            inspect.Signature([p for p in parameters if p.name != self.context_name]).bind(None)
+        except TypeError:
+            return False
+        except ValueError:  # a built-in with no signature
+            pass
+        return True
 
     def as_step(
         self,
@@ -327,7 +342,7 @@ def _context_parameter(function: Callable[..., Any]) -> str | None:
     return None
 
 
-def _check_options(options: Options) -> None:
+def check_options(options: Options) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise UsageError(
             f"{sorted(unknown)} is not among a tool's options: {sorted(Options.__optional_keys__)}"

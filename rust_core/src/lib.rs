@@ -1,6 +1,7 @@
 //! The bytes and invariants of pyharness. Only `py` knows of Python.
 
 pub mod cycles;
+pub mod flows;
 pub mod journal;
 pub mod lifecycle;
 pub mod observe;

@@ -9,7 +9,7 @@ mod results;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use fingerprint::mix;
+pub use fingerprint::mix;
 use results::Noise;
 
 /// How far back a period is confirmed. A longer one is taken from the call's last occurrence.

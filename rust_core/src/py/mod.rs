@@ -4,8 +4,10 @@
 
 mod audit;
 mod cycles;
+mod flows;
 mod journal;
 mod observe;
+mod plain;
 mod record;
 mod store;
 mod stream;
@@ -18,6 +20,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<cycles::Loop>()?;
     module.add_class::<cycles::LoopDetector>()?;
     observe::register(module)?;
+    module.add_class::<flows::Machine>()?;
+    module.add_class::<flows::Position>()?;
+    module.add_class::<plain::Plain>()?;
     record::register(module)?;
     stream::register(module)?;
     journal::register(module)?;

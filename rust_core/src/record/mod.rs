@@ -28,6 +28,8 @@ pub enum State {
     Unknown,
     Happened,
     NotHappened,
+    /// A stage on a branch that was not taken.
+    Skipped,
 }
 
 impl State {
@@ -42,6 +44,7 @@ impl State {
             State::Unknown => "unknown",
             State::Happened => "happened",
             State::NotHappened => "not_happened",
+            State::Skipped => "skipped",
         }
     }
 }
@@ -311,6 +314,7 @@ impl<'a> Step<'a> {
                 (self.failure, self.retry) = (Some(payload), unseen || kind == "cancelled");
                 self.attempts += u32::from(!self.retry);
             }
+            "skipped" => self.state = State::Skipped,
             "fell_back" => self.fallback = Some(payload),
             "decided" => {
                 let fields: Fields = parse(payload)?;

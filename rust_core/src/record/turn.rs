@@ -175,6 +175,7 @@ impl<'a> Record<'a> {
             State::Asked | State::Approved if call.expires_us.is_some_and(|time| time < now_us()) => {
                 "Error: the approval expired, so this call did not run.".into()
             }
+            State::Skipped => NOT_RUN.into(),
             State::Asked => "Awaiting approval: this call has not run yet. Do not repeat it.".into(),
             State::Approved => "Approved: this call is about to run. Do not repeat it.".into(),
             State::Rejected => "Error: the approval was refused, so this call did not run.".into(),

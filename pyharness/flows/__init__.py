@@ -1,0 +1,1 @@
+"""Graphs and pipelines: two ways to choose the next step."""
