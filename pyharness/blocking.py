@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from pyharness.errors import UsageError
 
@@ -24,8 +24,7 @@ class Bridge:
         if loop is None or not loop.is_running():
             loop = self._start()
         if loop is asyncio._get_running_loop():
-            getattr(awaitable, "close", lambda: None)()
-            raise UsageError("a blocking call would stall the harness's own loop: use await here")
+            refuse(awaitable, "a blocking call would stall the harness's own loop: use await here")
         future = asyncio.run_coroutine_threadsafe(call(), loop)
         try:
             return future.result()
@@ -50,6 +49,11 @@ class Bridge:
                 thread.start()
                 self._own = loop, thread
             return self._own[0]
+
+
+def refuse(awaitable: Awaitable[object], why: str) -> NoReturn:
+    getattr(awaitable, "close", lambda: None)()  # or Python would add a warning of its own
+    raise UsageError(why)
 
 
 async def _finish() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from pyharness._core import LoopDetector, RunInfo, encode_history, read_run
-from pyharness.blocking import Bridge
+from pyharness.blocking import Bridge, refuse
 from pyharness.errors import HarnessError, Unstorable, UsageError
 from pyharness.journal import Key, Store, open_store
 from pyharness.kernel import notes, snapshot
@@ -33,6 +33,7 @@ T = TypeVar("T")
 Target = Runnable | Callable[..., Any]
 UNFINISHED = (*EXECUTING, "waiting_input", "paused", "failed")
 MAX_ID = 1024
+_CLOSED = "the harness is closed: make a new one"
 
 
 class RunOptions(TypedDict, total=False):
@@ -61,6 +62,8 @@ class Harness:
         watch_errors: Callable[[HarnessError], object] | None = None,
         observers: "Sequence[Observer]" = (),
     ) -> None:
+        if session_ttl is not None and not (isinstance(session_ttl, int | float) and session_ttl > 0):
+            raise UsageError(f"session_ttl={session_ttl!r} is not a number of seconds above 0")
         self._owns_store = isinstance(store, str | os.PathLike)
         if isinstance(store, str | os.PathLike):
             store = open_store(store, key=key)
@@ -101,7 +104,7 @@ class Harness:
         if host is not None and host.loop is loop and not self._closed:
             return host
         if self._closed:
-            raise UsageError("the harness is closed: make a new one")
+            raise UsageError(_CLOSED)
         if loop is None:
             raise UsageError(
                 "there is no event loop here: call this in async code, or use harness.run_sync()"
@@ -231,6 +234,8 @@ class Harness:
     def wait(self, awaitable: Awaitable[T]) -> T:
         """Block until one of this harness's calls is done, as in `harness.wait(harness.resume(...))`."""
         self._leave_parent()
+        if self._closed:
+            refuse(awaitable, _CLOSED)
         return self._bridge.wait(awaitable, self._bound.loop if self._bound else None)
 
     async def aclose(self, *, timeout: float = 10.0) -> None:

@@ -197,11 +197,9 @@ class Conversation:
         limits = (self._room, agent.window and agent.window * window.BYTES_PER_TOKEN)
         room = min(limit for limit in limits if limit is not None)
         room -= sum(map(len, self._prompt.system + self._system)) + len(agent.toolbox.encoded)
-        rest = sum(map(len, turn)) + len(summary)
-        dropped = window.cut(earlier, rest, room)
-        if covered > dropped:
-            dropped = window.turn_start(earlier, covered)
-        if summarising and (soon := window.cut(earlier, rest, room, ahead=room // 4)) > covered:
+        rest, recent = sum(map(len, turn)) + len(summary), earlier[covered:]
+        dropped = covered + window.cut(recent, rest, room)
+        if summarising and (soon := covered + window.cut(recent, rest, room, ahead=room // 4)) > covered:
             endpoint = agent.summarise if isinstance(agent.summarise, Endpoint) else self._choices[0][0]
             run.afterwards = partial(summaries.summarise, agent, endpoint, run, soon, max(room, 1))
         if agent.window is not None:

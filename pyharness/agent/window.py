@@ -21,10 +21,6 @@ def cut(earlier: list[bytes], rest: int, room: int, *, ahead: int = 0) -> int:
         return 0
     stride = max(room // 2, 1)
     start = bisect_left([0, *accumulate(map(len, earlier))], -(-excess // stride) * stride)
-    return turn_start(earlier, start)
-
-
-def turn_start(earlier: list[bytes], start: int) -> int:
     return next((at for at in range(start, len(earlier)) if earlier[at].startswith(_USER)), len(earlier))
 
 

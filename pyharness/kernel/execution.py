@@ -128,7 +128,7 @@ class Execution:
 
     def _cancel(self) -> None:
         if self.session is not None:
-            self.session.wake()
+            self.session.wake(self)
         if self.task is not None and self.ending is not None:
             self.task.cancel()
 

@@ -77,7 +77,7 @@ class Session:
         self.summarising = False
         self._line: list[Execution] = []  # the foreground run, and those that wait behind it
         self._notes, self._noting = 0, asyncio.Lock()
-        self._changed = asyncio.Event()
+        self._waiters: dict[Execution | None, asyncio.Future[None]] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -115,7 +115,7 @@ class Session:
             for other in self._line:
                 other.stop("terminated", Cancelled("a newer message interrupted the run"))
         self._line.append(run)
-        self.wake()
+        self.wake(run)
 
     async def wait_for_turn(self, run: "Execution", on_busy: OnBusy, *, resuming: str | None = None) -> None:
         """Return when `run` may go ahead, with the turns before it up to date. `leave` must follow.
@@ -128,6 +128,8 @@ class Session:
             if not self._ahead_of(run, on_busy):
                 await self.sync()
             ahead = self._ahead_of(run, on_busy)
+            if run.ending and not run.committed and ahead:
+                raise asyncio.CancelledError
             if any(other.ending is None for other in ahead) or self._busy_elsewhere(on_busy, resuming):
                 if on_busy == "reject":
                     raise SessionBusy(
@@ -143,7 +145,7 @@ class Session:
                 grace = grace or monotonic() + GRACE_SECONDS
                 if not (self._notes or (writing and monotonic() < grace)):
                     break
-            await self._wait(None if ahead else POLL_SECONDS)
+            await self._wait(run, None if ahead else POLL_SECONDS)
         if not run.committed and self._line:
             self.update(self._line[0].journal)
 
@@ -170,16 +172,20 @@ class Session:
             self._notes -= 1
             self.wake()
 
-    def wake(self) -> None:
-        """Have the runs that wait look again."""
-        self._changed.set()
-        self._changed.clear()
+    def wake(self, *also: "Execution") -> None:
+        """Have the runs that might now go ahead look again."""
+        for run in (*self._line[:1], self.speculation, *also) if self._waiters else ():
+            if run in self._waiters and not self._waiters[run].done():
+                self._waiters[run].set_result(None)
 
-    async def _wait(self, seconds: float | None) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self.wake) if seconds else None
+    async def _wait(self, run: "Execution", seconds: float | None) -> None:
+        loop = run.host.loop
+        timer = loop.call_later(seconds, self.wake, run) if seconds else None
+        waiter = self._waiters[run] = loop.create_future()
         try:
-            await self._changed.wait()
+            await waiter
         finally:
+            del self._waiters[run]
             if timer is not None:
                 timer.cancel()
 
