@@ -229,6 +229,8 @@ async def server(bench: Bench) -> Samples:
     cpu, waits = [], []
     async with bench.contender.chat(ChatSetup(bench.url, fixture.history(10), bench.model, tools=())) as ask:
         for counts in bench.rounds(least=20):
+            # llama.cpp closes a socket just after its reply. A request sent into that would time a retry.
+            await asyncio.sleep(0.05)
             listener, start = Listener(), time.process_time()
             await ask("What is the capital of France?", listener.hear)
             check("an answer came", bool(listener.first), True)
