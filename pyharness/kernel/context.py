@@ -36,7 +36,7 @@ class Context:
     once: str | None = None
     notes: dict[str, Any] | None = None  # recorded with a failure
     past: dict[str, StepRecord] | None = None  # children that have yet to be replayed
-    branches: "dict[object, asyncio.Task[Any]] | None" = None  # the task of each call in progress
+    branches: "dict[str, asyncio.Task[Any]] | None" = None  # the task of each call in progress
     _visits: dict[str, int] | None = None
     _outputs: dict[str, Any] | None = None
 
@@ -184,17 +184,19 @@ class Context:
 
     async def _call(self, target: Runnable, index: int | str, input: Any, first: bool) -> Any:
         self.enter()
+        step, (value, data) = target.step, accept(target, input, self.run)
+        path = f"{self.prefix}{step.name}#{index}"
+        past = self.past.get(path) if self.past else None
         branches = self.branches = {} if self.branches is None else self.branches
-        if task := asyncio.current_task():
-            branches[target.step.name, index] = task
+        if (past is None or past.output is None) and (task := asyncio.current_task(self.run.host.loop)):
+            branches[path] = task
         try:
-            if first and self.past:
-                await self._expect(f"{self.prefix}{target.step.name}#{index}")
-            value, data = accept(target, input, self.run)
-            output = await perform(self, target.step, index, value, data)
+            if past is None and first and self.past:
+                await self._expect(path)
+            output = await perform(self, step, index, value, data)
         finally:
-            branches.pop((target.step.name, index), None)
-        self.keep(target.step, output)
+            branches.pop(path, None)
+        self.keep(step, output)
         return output
 
     async def _expect(self, path: str) -> None:
