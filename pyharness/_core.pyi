@@ -40,19 +40,22 @@ class StepRecord:
     elapsed_us: int
 
 class RunRecord:
+    id: str  # as given to `read_run`
+    events: int
+    size: int  # of the events, in bytes
     name: str
     status: str
     opening: bytes | None
     ending: bytes | None
     messages: list[bytes]
-    open_steps: list[StepRecord]
+    open_steps: tuple[StepRecord, ...]
     agent: str | None
     cut_off: bool
     summary: bytes | None
     started_us: int
     moved_us: int
 
-def read_run(data: bytes, live: bool = False) -> RunRecord:
+def read_run(data: bytes, live: bool = False, id: str = "") -> RunRecord:
     """A run as a turn of a conversation. `live` says whether a write with no outcome may still be running."""
 
 def read_steps(data: bytes, live: bool = False) -> dict[str, dict[str, StepRecord]]:

@@ -12,13 +12,13 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pyharness._core import Journal, StepRecord
+from pyharness._core import Journal, RunRecord, StepRecord
 from pyharness.errors import Cancelled, HarnessError
 from pyharness.kernel.events import EventQueue, RunEvent
 from pyharness.kernel.failures import locate
 from pyharness.kernel.host import Host
 from pyharness.kernel.limits import Budget, Meter
-from pyharness.kernel.sessions import Session, Turn
+from pyharness.kernel.sessions import Session
 
 if TYPE_CHECKING:
     from pyharness.kernel.context import Context
@@ -79,7 +79,7 @@ class Execution:
         self.mask, self.app = host.settings.mask, host.settings.app
         self.input: Any = None
         self.history: list[bytes] = []
-        self.turns: list[Turn] = []
+        self.turns: list[RunRecord] = []
         self.recorded: dict[str, dict[str, StepRecord]] = {}  # steps to replay, by their parent's prefix
         self.said: list[str] = []  # text delivered that is in no reply of the root agent
         self.unsettled: dict[str, tuple[str, bytes | None]] = {}  # writes with no outcome: name and input

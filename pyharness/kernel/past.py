@@ -4,10 +4,10 @@ import json
 from bisect import bisect_right
 from io import BytesIO
 
-from pyharness._core import RunInfo, read_events
+from pyharness._core import RunInfo, RunRecord, read_events, read_run
 from pyharness.journal import Store
 from pyharness.kernel.execution import Execution
-from pyharness.kernel.sessions import Session, Turn, since_silence
+from pyharness.kernel.sessions import Session, since_silence
 
 
 def lines_until(data: bytes, time_us: int) -> list[bytes]:
@@ -40,9 +40,9 @@ async def earlier_runs(
 
 async def earlier_turns(
     store: Store, session: str | None, position: int | None, time_us: int, ttl: float | None = None
-) -> list[Turn]:
+) -> list[RunRecord]:
     runs = await earlier_runs(store, session, position, time_us)
-    turns = [Turn(run, data, data.count(b"\n"), True) for run, data in runs.items()]
+    turns = [read_run(data, True, run) for run, data in runs.items()]
     return since_silence(turns, time_us / 1e6, ttl)
 
 

@@ -5,14 +5,15 @@ The store is the truth. Each turn begins by asking it what has changed.
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from itertools import compress
 from math import inf
 from time import monotonic, time
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from pyharness._core import Journal, RunInfo, read_run
+from pyharness._core import Journal, RunInfo, RunRecord, read_run
 from pyharness.errors import Cancelled, SessionBusy, UsageError
 from pyharness.journal import Store
 
@@ -39,30 +40,13 @@ def overtaken() -> Cancelled:
     return Cancelled("a newer run in the session replaced this speculation")
 
 
-class Turn:
-    """What later turns need of a run."""
-
-    __slots__ = (
-        *("agent", "cut_off", "ended", "events", "id", "messages"),
-        *("name", "open_steps", "size", "started", "status", "summary"),
-    )
-
-    def __init__(self, run: str, data: bytes, events: int, live: bool) -> None:
-        record = read_run(data, live)
-        self.id, self.events, self.size = run, events, len(data)
-        self.name, self.status, self.agent = record.name, record.status, record.agent
-        self.messages, self.open_steps = record.messages, record.open_steps
-        self.cut_off, self.summary = record.cut_off, record.summary
-        self.started, self.ended = record.started_us / 1e6, record.moved_us / 1e6
-
-
-def since_silence(turns: list[Turn], following: float, ttl: float | None) -> list[Turn]:
+def since_silence(turns: list[RunRecord], following: float, ttl: float | None) -> list[RunRecord]:
     """The turns after the last silence longer than `ttl`. `following` is when the next one began."""
     if ttl is not None:
         for index in reversed(range(len(turns))):
-            if following - turns[index].ended > ttl:
+            if following - turns[index].moved_us / 1e6 > ttl:
                 return turns[index + 1 :]
-            following = turns[index].started
+            following = turns[index].started_us / 1e6
     return turns
 
 
@@ -81,7 +65,7 @@ class Session:
         self.forget()
 
     def forget(self) -> None:
-        self.turns: dict[str, Turn] = {}  # in order of position
+        self.turns: dict[str, RunRecord] = {}  # in order of position
         self.position = self.bytes = self._version = 0
         self.first: str | None = None  # another id in its place means that the session was erased
         self.prompt = b""  # the one that this process last recorded in full
@@ -91,23 +75,23 @@ class Session:
     def join(self, journal: Journal, *, steal: bool) -> None:
         self.position += 1
         journal.join(self.position, steal)
-        self._put(Turn(journal.id, b"", journal.events, True))
+        self._put([read_run(b"", True, journal.id)])
         self.wake()
 
     def update(self, journal: Journal) -> None:
         """Take in what was added to a run. A later turn that is under way sees it in its next request."""
         if journal.id in self.turns:
-            self._put(Turn(journal.id, journal.data(), journal.events, journal.id in self.writes.values()))
+            self._put([read_run(journal.data(), journal.id in self.writes.values(), journal.id)])
             for run in (*self._line[:1], self.speculation):
                 if run is not None and run.turns and run.journal.id != journal.id:
                     run.turns = [self.turns.get(turn.id, turn) for turn in run.turns]
             self.wake()
 
-    def before(self, run: str, ttl: float | None) -> list[Turn]:
+    def before(self, run: str, ttl: float | None) -> list[RunRecord]:
         """The turns before a run, back to the last silence longer than `ttl`."""
         turns, following = list(self.turns.values()), time()
         while run in self.turns and (last := turns.pop()).id != run:
-            following = last.started
+            following = last.started_us / 1e6
         return since_silence(turns, following, ttl)
 
     def line_up(self, run: "Execution", on_busy: OnBusy) -> None:
@@ -210,39 +194,41 @@ class Session:
         if self.first is not None and first != self.first:
             self.forget()
             first, version, changed = await self._store.session(self.name, 0)
-        stale = {info.id: info for info in changed if self._is_news(info)}
+        turns = self.turns
+        stale = {info.id: info for info in changed if not turns or self._is_news(info)}
         lapsed = {run for run, expires in self._expiring.items() if expires < time()}
         for run in (self._elsewhere | lapsed) - stale.keys():
             info = await self._store.find(run)
             if info is not None and not info.live:
                 stale[run] = info
         if stale:
-            for info, data in zip(stale.values(), await self._store.read(list(stale)), strict=True):
-                self._load(info, data)
+            await self._load(stale)
         self.first, self._version = first, version
 
     def _is_news(self, info: RunInfo) -> bool:
         known = self.turns.get(info.id)
         return known is None or (known.events < info.events and info.id not in self._owned)
 
-    def _load(self, info: RunInfo, data: bytes) -> None:
-        known = self.turns.get(info.id)
-        if known is None or known.events <= info.events:  # or it was added to during the read
-            self._put(Turn(info.id, data, info.events, info.live))
-        self.position = max(self.position, info.position or 0)
-        if info.live and info.id not in self._owned:
-            self._elsewhere.add(info.id)
-        else:
-            self._elsewhere.discard(info.id)
+    async def _load(self, stale: dict[str, RunInfo]) -> None:
+        live = [info.live for info in stale.values()]
+        self._put(map(read_run, await self._store.read(list(stale)), live, stale))
+        self.position = max(self.position, *[info.position or 0 for info in stale.values()])
+        self._elsewhere.difference_update(stale)
+        self._elsewhere.update(run for run in compress(stale, live) if run not in self._owned)
 
-    def _put(self, turn: Turn) -> None:
-        old = self.turns.get(turn.id)
-        self.bytes += turn.size - (old.size if old else 0)
-        self.turns[turn.id] = turn
-        self._expiring.pop(turn.id, None)
-        if turn.open_steps:
-            times = [step.expires_us / 1e6 for step in turn.open_steps if step.expires_us]
-            self._expiring[turn.id] = min((each for each in times if each > time()), default=inf)
+    def _put(self, turns: Iterable[RunRecord]) -> None:
+        for turn in turns:
+            run = turn.id
+            if (old := self.turns.get(run)) is not None:
+                if old.events > turn.events:  # it was added to while the store was being read
+                    continue
+                self.bytes -= old.size
+                self._expiring.pop(run, None)
+            self.bytes += turn.size
+            self.turns[run] = turn
+            if turn.open_steps:
+                times = [step.expires_us / 1e6 for step in turn.open_steps if step.expires_us]
+                self._expiring[run] = min((each for each in times if each > time()), default=inf)
 
 
 class Sessions(OrderedDict[str | None, Session]):

@@ -1,7 +1,8 @@
 //! Bindings for reading one run's record.
 
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::record::{Record, Step, turn};
 use crate::stream::messages::tool_message;
@@ -56,12 +57,15 @@ impl StepRecord {
 
 #[pyclass(frozen, get_all, module = "pyharness._core")]
 pub struct RunRecord {
+    id: Py<PyString>,
+    events: u64,
+    size: usize,
     name: String,
     status: String,
     opening: Option<Py<PyBytes>>,
     ending: Option<Py<PyBytes>>,
-    messages: Vec<Py<PyBytes>>,
-    open_steps: Vec<Py<StepRecord>>,
+    messages: Py<PyList>,
+    open_steps: Py<PyTuple>,
     agent: Option<String>,
     cut_off: bool,
     summary: Option<Py<PyBytes>>,
@@ -70,17 +74,21 @@ pub struct RunRecord {
 }
 
 #[pyfunction]
-#[pyo3(signature = (data, live = false))]
-fn read_run(py: Python<'_>, data: &[u8], live: bool) -> PyResult<RunRecord> {
+#[pyo3(signature = (data, live = false, id = None))]
+fn read_run(py: Python<'_>, data: &[u8], live: bool, id: Option<Py<PyString>>) -> PyResult<RunRecord> {
     let record = Record::read(data, live)?;
     let turn = record.turn()?;
+    let open: Vec<_> = record.open_steps().map(|step| StepRecord::new(py, step)).collect::<PyResult<_>>()?;
     Ok(RunRecord {
+        id: id.unwrap_or_else(|| intern!(py, "").clone().unbind()),
+        events: record.events,
+        size: data.len(),
         name: record.name.into(),
         status: record.status.into(),
         opening: copy(py, record.opening),
         ending: copy(py, record.endings.last().map(|ending| ending.1)),
-        messages: turn.messages.iter().map(|message| PyBytes::new(py, message).unbind()).collect(),
-        open_steps: record.open_steps().map(|step| StepRecord::new(py, step)).collect::<PyResult<_>>()?,
+        messages: PyList::new(py, turn.messages.iter().map(|message| PyBytes::new(py, message)))?.unbind(),
+        open_steps: PyTuple::new(py, open)?.unbind(),
         agent: turn.agent,
         cut_off: turn.cut_off,
         summary: copy(py, record.summary),

@@ -80,6 +80,7 @@ pub struct Step<'a> {
 
 #[derive(Default)]
 pub struct Record<'a> {
+    pub events: u64,
     pub status: &'a str,
     pub name: &'a str,
     pub opening: Option<&'a [u8]>,
@@ -124,9 +125,14 @@ struct Failure {
 }
 
 fn parse<'a, T: Deserialize<'a>>(payload: &'a [u8]) -> Result<T> {
-    serde_json::from_slice(payload).map_err(|error| {
-        Error::Broken(format!("an event cannot be read ({error}); check the store with `pyharness verify`"))
-    })
+    // Checking the whole for UTF-8 once is quicker than checking each string.
+    str::from_utf8(payload).map_or_else(|_| serde_json::from_slice(payload), serde_json::from_str).map_err(
+        |error| {
+            Error::Broken(format!(
+                "an event cannot be read ({error}); check the store with `pyharness verify`"
+            ))
+        },
+    )
 }
 
 fn error_in(payload: &[u8]) -> Result<Failure> {
@@ -149,6 +155,7 @@ impl<'a> Record<'a> {
         let mut record = Record { live, ..Record::default() };
         for event in event::read(data) {
             let event = event?;
+            record.events += 1;
             match (event.kind, event.payload) {
                 ("run", _) => record.note(&event)?,
                 (_, Some(payload)) => record.advance(&event, payload)?,

@@ -67,7 +67,12 @@ struct Speech {
 
 /// A JSON value as a model reads it: a string as its text, anything else as JSON.
 pub fn as_text(value: &[u8]) -> Cow<'_, str> {
-    serde_json::from_slice::<String>(value).map_or_else(|_| String::from_utf8_lossy(value), Cow::Owned)
+    let Ok(json) = str::from_utf8(value) else { return String::from_utf8_lossy(value) };
+    match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(text) if !text.contains('\\') => text.into(),
+        Some(_) => serde_json::from_str(json).map_or(json.into(), Cow::Owned),
+        None => json.into(),
+    }
 }
 
 impl<'a> Record<'a> {
@@ -135,7 +140,8 @@ impl<'a> Record<'a> {
                 (round.stored, round.calls) = (Some(stored), message.tool_calls);
                 round.text = message.content.unwrap_or_default();
             }
-            let asked: Vec<Call> = parse(round.calls.map_or("[]", RawValue::get).as_bytes())?;
+            let asked: Vec<Call> =
+                round.calls.map_or(Ok(Vec::new()), |calls| parse(calls.get().as_bytes()))?;
             for (position, call) in asked.iter().enumerate() {
                 let index = format!("{number}.{position}");
                 let found = calls.binary_search_by_key(&index.as_str(), |call| call.0);
