@@ -6,7 +6,7 @@ import pytest
 
 from pyharness import Agent, Context, Harness, ToolError, tool
 from pyharness.testing import Call, Cut, Think
-from pyharness.voice.masking import mask_personal_data
+from pyharness.voice import mask_personal_data
 from tests.voice import Booking, spoken, transcript
 
 CARD, EMAIL = "4111111111111111", "ann@example.com"

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pyharness.voice.masking import mask_personal_data
+from pyharness.voice import mask_personal_data
 
 PERSONAL = {
     "[email]": ["user@example.com", "o'name.x+tag@mail.example.co.uk", "prénom@exemple.fr"],

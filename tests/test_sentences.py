@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pyharness.kernel.events import Flush, Text
-from pyharness.voice.sentences import SentenceChunker, sentences
+from pyharness.voice import SentenceChunker, sentences
 
 # A bar stands for the space between two sentences.
 CASES = [

@@ -7,7 +7,7 @@ import pytest
 from pyharness import Agent, Budget, Flush, Reasoning, Text, ToolCall, tool
 from pyharness.errors import UsageError
 from pyharness.testing import Call, Cut, Stall, Think
-from pyharness.voice.sentences import sentences
+from pyharness.voice import sentences
 from tests.voice import Booking, first_text, spoken, transcript
 
 
