@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Awaitable, Callable
 
-from pyharness import Agent, Harness, Text
+from pyharness import Agent, Budget, Context, Harness, Pipeline, Text, tool
 from pyharness.observe import Metrics, Tracer
 
 from . import mock
@@ -102,3 +103,42 @@ async def cancel(bench: Bench) -> Samples:
                 closes.append((seen["closed"] - start) * 1e6)
                 requests.append((seen["arrived"] - start) * 1e6)
     return [closes, requests]
+
+
+@tool(effect="read")
+async def _one() -> int:
+    return 1
+
+
+@tool(effect="read")
+async def _same(item: int) -> int:
+    return item
+
+
+@tool(effect="read")
+async def _spread(size: int, ctx: Context) -> list[int]:
+    return await ctx.map(_same, range(size))
+
+
+async def scaling(bench: Bench, *, size: int) -> Samples:
+    """The CPU time of a pipeline and of a map, over that of one a tenth of the size."""
+
+    async def stages(count: int) -> None:
+        pipeline = Pipeline("chain")
+        for index in range(count):
+            pipeline.add(f"s{index}", _one, after=[f"s{index - 1}"] if index else [])
+        check("outputs", sum((await harness.run(pipeline, budget=budget)).output.values()), count)
+
+    async def items(count: int) -> None:
+        check("results", (await harness.run(_spread, count, budget=budget)).output, list(range(count)))
+
+    async def cpu(work: Callable[[int], Awaitable[None]], count: int) -> float:
+        start = time.process_time()
+        await work(count)
+        return time.process_time() - start
+
+    budget, rows = Budget(max_steps=2 * size), []
+    async with Harness(bench.folder / "runs.db") as harness:
+        for _ in range(3):
+            rows.append([await cpu(work, size) / await cpu(work, size // 10) for work in (stages, items)])
+    return [list(column) for column in zip(*rows, strict=True)]

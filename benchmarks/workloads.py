@@ -97,6 +97,16 @@ WORKLOADS = [
         needs="rally on disk",
     ),
     Workload(
+        "scaling",
+        "features.scaling",
+        [
+            Figure("Pipeline of 10,000 stages, against 1,000", "times", at_most=15),
+            Figure("Map over 10,000 items, against 1,000", "times", at_most=15),
+        ],
+        {"size": 10_000},
+        needs=None,
+    ),
+    Workload(
         "paced-200",
         "measure.paced",
         [Figure("p99 first token, 200 paced streams, file", "ms", 100, statistic="p99")],

@@ -22,15 +22,24 @@ ROOT = Path(__file__).parent.parent
 VENDOR = ROOT / "vendor"
 NEWEST_GLIBC = 28  # No wheel may need more than glibc 2.28.
 
+# pip reads markers for the Python that it runs on, whatever it is told to download for. This relies on the
+# insides of the pinned pip, so `download` checks the outcome.
+_PIP_WITH_MARKERS = """
+import runpy
+from pip._vendor.packaging import markers
+environment = markers.default_environment() | {!r}
+markers.default_environment = environment.copy
+runpy.run_module("pip", run_name="__main__")
+"""
+
 
 @dataclass(frozen=True)
 class Target:
     python: str
     machine: str
 
-    def wants(self, requirement: Requirement, extra: str = "") -> bool:
-        environment = {
-            "extra": extra,
+    def markers(self) -> dict[str, str]:
+        return {
             "implementation_name": "cpython",
             "os_name": "posix",
             "platform_machine": self.machine,
@@ -40,7 +49,9 @@ class Target:
             "python_version": self.python,
             "sys_platform": "linux",
         }
-        return requirement.marker is None or requirement.marker.evaluate(environment)
+
+    def wants(self, requirement: Requirement, extra: str = "") -> bool:
+        return requirement.marker is None or requirement.marker.evaluate(self.markers() | {"extra": extra})
 
     def pip_options(self) -> list[str]:
         tags = [f"manylinux_2_{minor}" for minor in range(NEWEST_GLIBC, 4, -1)] + ["manylinux2014"]
@@ -101,21 +112,17 @@ def closure(requirements: list[str], wheels: list[Wheel], target: Target) -> tup
 
 def download(requirements: list[str], target: Target, into: Path, like: Iterable[Wheel] = ()) -> list[Wheel]:
     """Put all that the requirements need in a folder, keeping to the versions of the wheels in `like`."""
-    asked = list(requirements)
-    while True:
-        with tempfile.TemporaryDirectory() as scratch:
-            pins = Path(scratch, "constraints.txt")
-            pins.write_text("".join(f"{wheel.name}=={wheel.version}\n" for wheel in like))
-            command = [sys.executable, "-m", "pip", "download", "--quiet", "-d", scratch, "-c", str(pins)]
-            subprocess.run([*command, *target.pip_options(), *asked], check=True)
-            needed, unmet = closure(requirements, wheels_in(Path(scratch)), target)
-            if not unmet:
-                into.mkdir(parents=True, exist_ok=True)
-                return [Wheel.read(Path(shutil.copy(wheel.path, into))) for wheel in needed]
-        if set(unmet) <= set(asked):
+    with tempfile.TemporaryDirectory() as scratch:
+        pins = Path(scratch, "constraints.txt")
+        pins.write_text("".join(f"{wheel.name}=={wheel.version}\n" for wheel in like))
+        pip = [sys.executable, "-c", _PIP_WITH_MARKERS.format(target.markers())]
+        options = ["--quiet", "--dest", scratch, "--constraint", str(pins), *target.pip_options()]
+        subprocess.run([*pip, "download", *options, *requirements], check=True)
+        needed, unmet = closure(requirements, wheels_in(Path(scratch)), target)
+        if unmet:
             raise SystemExit(f"pip did not download {', '.join(unmet)} for {target}")
-        # pip reads markers for the Python that it runs on, so ask by name for what only the target needs.
-        asked += unmet
+        into.mkdir(parents=True, exist_ok=True)
+        return [Wheel.read(Path(shutil.copy(wheel.path, into))) for wheel in needed]
 
 
 def pinned(wheels: list[Wheel]) -> str:

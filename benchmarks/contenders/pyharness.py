@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-import pyharness
-from pyharness import Agent, Budget, Endpoint, Harness, Text, tool
+from pyharness import END, Agent, Budget, Endpoint, Graph, Harness, Text, tool
 
 from ..fixture import INSTRUCTIONS, STEPS, Ask, ChatSetup, Play, RallySetup, State, hit
 
@@ -35,10 +34,9 @@ async def chat(setup: ChatSetup) -> AsyncIterator[Ask]:
 
 @asynccontextmanager
 async def rally(setup: RallySetup) -> AsyncIterator[Play]:
-    end = pyharness.END
-    graph = pyharness.Graph("rally", State, start="ping", effect="write" if setup.synced else "read")
+    graph = Graph("rally", State, start="ping", effect="write" if setup.synced else "read")
     graph.add("ping", hit, to=["pong"])
-    graph.add("pong", hit, to=["ping", end], route=lambda state: end if state.n >= STEPS else "ping")
+    graph.add("pong", hit, to=["ping", END], route=lambda state: END if state.n >= STEPS else "ping")
 
     async def play() -> State:
         return (await harness.run(graph, setup.start, budget=BUDGET)).output
