@@ -16,12 +16,14 @@ from pyharness.audit.sources import read_intact, verify_run
 from pyharness.audit.travel import states_in
 from pyharness.errors import BrokenRecord, UsageError
 from pyharness.journal.erasure import forks_of
+from pyharness.kernel.admission import APPROVAL_SECONDS
 from pyharness.kernel.codec import encode, masked
 from pyharness.kernel.host import Host
 from pyharness.kernel.past import place_of
-from pyharness.kernel.tool import APPROVAL_SECONDS, Runnable
+from pyharness.kernel.tool import Runnable
 
 Copy = tuple[str, str, str, bytes]  # an event's type, kind, path and payload
+_OUTCOMES = ("finished", "fell_back", "skipped")
 
 
 async def record_fork(
@@ -36,6 +38,8 @@ async def record_fork(
     was, now = f"{opening['kind']} {info.name!r}", f"{runnable.step.kind} {runnable.step.name!r}"
     if was != now:
         raise UsageError(f"run {run_id} is of the {was}, not of the {now}: keep the name when you change it")
+    if opening.get("masked") and host.settings.mask is None:
+        raise UsageError(f"run {run_id} began with a mask: fork it on a harness with the same mask=")
     cut = next((e.seq for e in events if e.kind != "run" and f"{e.path}/".startswith(f"{step}/")), None)
     if cut is None:
         raise UsageError(f"run {run_id} has no step {step!r}: `pyharness show --at -1` lists their paths")
@@ -85,9 +89,10 @@ def _copies(events: list[Event], data: bytes, target: str) -> Iterator[Copy]:
     gated = {event.path for event in events if event.type == "asked"} - settled
     for event in events:
         type, path, payload = event.type, event.path, event.payload or b""
-        if type == "shape":
+        kept = path in settled or path in around
+        if type == "shape" or (type == "entered" and kept):
             yield type, event.kind, path, payload
-        elif type == "started" and (path in settled or path in around):
+        elif type == "started" and kept and event.seq == steps[path].opened:
             input = steps[path].input
             rest = b"}" if input is None else b',"input":%b}' % input
             if path in gated:
@@ -99,7 +104,7 @@ def _copies(events: list[Event], data: bytes, target: str) -> Iterator[Copy]:
                 )
             else:
                 yield type, event.kind, path, b'{"effect":"read"%b' % rest
-        elif type in ("finished", "failed", "fell_back", "skipped") and path in settled:
+        elif path in settled and (type in _OUTCOMES or (type, payload) == ("failed", steps[path].failure)):
             yield type, event.kind, path, _free(payload) if event.kind == "model" else payload
 
 

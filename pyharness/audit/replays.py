@@ -6,7 +6,8 @@ and conditions for approval. What does work never runs: the record gives its out
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 from pyharness._core import (
@@ -24,15 +25,15 @@ from pyharness.audit.sources import Source, is_aside, read_intact, reading
 from pyharness.errors import HarnessError, ReplayMismatch, Terminated, UsageError
 from pyharness.journal import Store
 from pyharness.kernel.breakers import Breaker
-from pyharness.kernel.codec import Mask, encode, masked
+from pyharness.kernel.codec import Mask, encode
 from pyharness.kernel.context import Context
 from pyharness.kernel.execution import HANDED_OVER, Execution, Waiting
-from pyharness.kernel.failures import as_error, describe, locate, restore
+from pyharness.kernel.failures import describe, restore
 from pyharness.kernel.host import Host, Settings
 from pyharness.kernel.limits import Budget
 from pyharness.kernel.past import earlier_runs, look_back, place_of
 from pyharness.kernel.recall import AGAIN, recall
-from pyharness.kernel.step import perform
+from pyharness.kernel.step import attempt, perform
 from pyharness.kernel.supervision import respond
 from pyharness.kernel.tool import Runnable, as_runnable
 
@@ -83,10 +84,13 @@ async def _runs_of(store: Store, name: str) -> list[str]:
 
 
 class _Tape:
-    """In place of a journal: it has the recorded id and events, and takes nothing."""
+    """In place of a journal: it has the recorded id and events, and keeps only the last new payload."""
 
     def __init__(self, run: str, data: bytes) -> None:
-        self.id, self.data, self.append = run, lambda: data, lambda *event: 0
+        self.id, self.data, self.last = run, lambda: data, b""
+
+    def append(self, type: str, kind: str, path: str, payload: bytes, elapsed: float) -> None:
+        self.last = payload
 
 
 class Replay(Execution):
@@ -97,12 +101,14 @@ class Replay(Execution):
         self._info, self._record, events = info, read_run(data), read_events(data)
         self._opening = opening = json.loads(self._record.opening or b"")
         super().__init__(host, info.alias or info.id, Budget(**opening.get("budget", {})), deps, None)
-        self.use(cast(Journal, _Tape(info.id, data)))
+        self._tape = _Tape(info.id, data)
+        self.use(cast(Journal, self._tape))
         self.recorded, self.stand_in = read_steps(data), self._stand_in
         self.history = encode_history(opening.get("history", []))
         ended = self._record.status in ("completed", "failed", "terminated")
         self._ending = json.loads(self._record.ending or b"{}") if ended else {}
-        self._asked = {event.path for event in events if event.type == "asked"}
+        asks = (event for event in events if event.type == "asked")
+        self._asked = {event.path for event in asks if "expires_us" in json.loads(event.payload or b"")}
         starts = (event for event in events if event.type == "started")
         self._effects = {event.path: json.loads(event.payload or b"")["effect"] for event in starts}
         # The parent's code made a fork's copies, so only what they give is of use.
@@ -112,20 +118,20 @@ class Replay(Execution):
     async def play(self, runnable: Runnable) -> None:
         self.task, step, opening = asyncio.current_task(), runnable.step, self._opening
         await look_back(self, self._info, self.journal.data())
-        root, input = Context(self, None, step, "", None), encode(opening["input"])
 
-        async def work() -> Any:
+        async def action(root: Context, input: bytes) -> Any:
             self.input = runnable.accepts.restore(input, None)
             if step.composite:
                 return await step.action(root, self.input)
             return await perform(root, step, 0, self.input, input)
 
+        root = Context(self, None, replace(step, action=action, effect="read"), "", None)
         expected = self._expected()
         try:
             self._compare(
                 "", "runnable", f"{opening['kind']} {self._record.name}", f"{step.kind} {step.name}"
             )
-            await self._again(root, work(), None, expected)
+            await self._again(root, encode(opening["input"]), expected)
         except asyncio.CancelledError:
             if self.ending is None:
                 raise
@@ -160,12 +166,12 @@ class Replay(Execution):
             await self._check(ctx, past, argument, refusal)
         ctx.input = past.input  # compared as values, where `recall` would compare bytes
         failure = json.loads(past.failure)["error"] if past.failure else None
-        if ctx.past and step.may_call:
+        if step.may_call and (ctx.past or (step.composite and past.state == "finished")):
             expected = of_json(past.output) if past.state == "finished" else None
             if failure and failure["kind"] not in _CUTS:
                 expected = of_error(failure)
-            value = await self._again(ctx, step.action(ctx, argument), argument, expected)
-            if value is not AGAIN and past.state == "finished":
+            value = await self._again(ctx, argument, expected)
+            if value is not AGAIN and past.state == "finished" and step.codec.derived:
                 return value
         elif ctx.past:
             self._compare(ctx.path, "steps", self._left(ctx) or "none", "none")
@@ -181,7 +187,15 @@ class Replay(Execution):
             raise
         if value is AGAIN:
             raise Waiting
+        if step.kind == "node" and ctx.path not in self._copied:
+            # To store the recorded state is to ask today's router.
+            self._check_route(
+                ctx.path, of_json(past.fallback or past.output), step.codec.store(value.state, argument)[1]
+            )
         return value
+
+    def _check_route(self, path: str, recorded: str, outcome: bytes) -> None:
+        self._compare(path, "route", *(shown(json.loads(side).get("to")) for side in (recorded, outcome)))
 
     async def _check(
         self, ctx: Context, past: StepRecord, argument: Any, refusal: HarnessError | None
@@ -189,6 +203,8 @@ class Replay(Execution):
         """Compares all that is known of a step before it runs."""
         step, path = ctx.step, ctx.path
         self._compare(path, "kind", past.kind, step.kind)
+        if past.state == "skipped":
+            self._compare(path, "route", "skipped", "taken")
         if step.kind == "model":
             await self._check_prompt(path, json.loads(past.input or b"{}"), json.loads(ctx.input or b"{}"))
         elif past.input is not None:
@@ -220,37 +236,34 @@ class Replay(Execution):
         what = "tools' schemas or descriptions" if "tools" in was else "instructions or tools"
         self._compare(path, what, f"the digest {was['prompt']}", f"the digest {now.get('prompt')}")
 
-    async def _again(self, ctx: Context, work: Awaitable[Any], argument: Any, expected: str | None) -> Any:
+    async def _again(self, ctx: Context, argument: Any, expected: str | None) -> Any:
         """Runs a composite, and compares its outcome. Gives `AGAIN` if it has no value."""
         try:
-            value, now = self._stored(ctx, await work, argument)
+            value, now = await attempt(ctx, argument), self._tape.last
         except Waiting:
             new = [path for path in self._unrecorded if path.startswith(ctx.prefix)]
             self._unrecorded = [path for path in self._unrecorded if not path.startswith(ctx.prefix)]
             if new and ((left := self._left(ctx)) or expected):
                 self._compare(new[0], "steps", left or f"no more, and then {expected}", new[0])
             return AGAIN
-        except Exception as raised:
-            error = describe(locate(as_error(raised, ctx.step.name, self.id), self.id, ctx.path, self.mask))
+        except HarnessError as raised:
+            error = describe(raised)
             if of_error(error) != expected and (expected or self._left(ctx)):
                 detail = f" ({error['detail']})" if "detail" in error else ""
                 self._compare(ctx.path, "outcome", expected or "more steps", of_error(error) + detail)
             return AGAIN
         if left := self._left(ctx):
             self._compare(left, "steps", left, "no more")
-        self._compare(ctx.path, "output", expected or now, now)
+        if expected is not None:
+            if ctx.step.kind == "node" and expected.startswith("{"):
+                self._check_route(ctx.path, expected, now)
+            self._compare(ctx.path, "output", expected, of_json(now))
         return value
-
-    def _stored(self, ctx: Context, value: Any, argument: Any) -> tuple[Any, str]:
-        codec = ctx.step.codec
-        if self.mask is not None and not codec.derived:
-            value = codec.load(masked(codec.dump(codec.check(value)), self.mask))
-        value, data = codec.store(value, argument)
-        return value, of_json(data)
 
     def _left(self, ctx: Context) -> str | None:
         """The first recorded child that today's code has not asked for."""
-        return next((path for path, step in (ctx.past or {}).items() if not step.retry), None)
+        left = (ctx.past or {}).values()
+        return next((step.path for step in left if not step.retry and step.state != "skipped"), None)
 
     def _compare(self, path: str, what: str, recorded: str, current: str) -> None:
         if recorded != current:

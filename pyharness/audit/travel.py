@@ -1,18 +1,21 @@
 """A run as it stood at any event or moment. Only the record is read, so all that comes back is JSON data."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from io import BytesIO
 from typing import Any
 
-from pyharness._core import RunInfo, StepRecord, read_events, read_run, read_steps
+from pyharness._core import Event, RunInfo, StepRecord, read_events, read_run, read_steps
 from pyharness.audit.sources import Source, read_intact, reading
 from pyharness.errors import UsageError
 from pyharness.journal import Store
+from pyharness.kernel.execution import HANDED_OVER
 from pyharness.kernel.past import earlier_turns, lines_until, place_of
 from pyharness.kernel.result import Pending, Status, StepResult, moment, pending_in, steps_in
+
+Steps = Mapping[str, Mapping[str, StepRecord]]
 
 
 @dataclass(frozen=True)
@@ -81,25 +84,49 @@ async def history_of(
     return [*given, *(json.loads(message) for turn in turns for message in turn.messages)]
 
 
+def shapes_in(events: list[Event]) -> dict[str, dict[str, Any]]:
+    """What each graph and pipeline recorded of itself, by path."""
+    found = (event for event in events if event.type in ("shape", "entered"))
+    return {event.path: shape for event in found if (shape := json.loads(event.payload or b"{}"))}
+
+
 def states_in(data: bytes) -> dict[str, Any]:
-    opening, steps = json.loads(read_run(data).opening or b"{}"), read_steps(data)
-    states = {"": _state(opening.get("kind"), opening.get("input"), steps.get("", {}))}
-    for step in (step for children in steps.values() for step in children.values()):
-        if step.kind in ("graph", "pipeline"):
-            input, children = json.loads(step.input or b"null"), steps.get(f"{step.path}/", {})
-            states[step.path] = _state(step.kind, input, children)
-    return {path: state for path, state in states.items() if state is not None}
+    events, steps = read_events(data), read_steps(data)
+    opening, shapes = json.loads(events[0].payload or b"{}"), shapes_in(events)
+    flows = [("", opening.get("kind"), opening.get("input"))] + [
+        (step.path, step.kind, json.loads(step.input or b"null"))
+        for children in steps.values()
+        for step in children.values()
+        if step.kind in ("graph", "pipeline")
+    ]
+    return {
+        path: _state(steps, path, input) if kind == "graph" else _outputs(steps, path, shapes.get(path, {}))
+        for path, kind, input in flows
+        if kind in ("graph", "pipeline")
+    }
 
 
-def _state(kind: str | None, state: Any, children: Mapping[str, StepRecord]) -> Any:
-    if kind not in ("graph", "pipeline"):
-        return None
-    done = [step for step in children.values() if step.fallback or step.state == "finished"]
-    outcomes = [(step.name, json.loads(step.fallback or step.output or b"")) for step in done]
-    if kind == "pipeline":
-        return dict(outcomes)
-    for _, change in outcomes:
+def _outcomes(steps: Steps, parent: str) -> Iterator[tuple[StepRecord, Any]]:
+    for step in steps.get(parent and f"{parent}/", {}).values():
+        if step.fallback or (step.state == "finished" and step.output != HANDED_OVER):
+            yield step, json.loads(step.fallback or step.output or b"")
+
+
+def _state(steps: Steps, graph: str, state: Any) -> Any:
+    for _, change in _outcomes(steps, graph):
         state |= change.get("set", {})
         for field, more in change.get("add", {}).items():
             (state[field].extend if isinstance(more, list) else state[field].update)(more)
     return state
+
+
+def _outputs(steps: Steps, pipeline: str, shape: dict[str, Any]) -> dict[str, Any]:
+    outputs, maps, skips = {}, {*shape.get("maps", ())}, {*shape.get("skips", ())}
+    for stage, output in _outcomes(steps, pipeline):
+        keeps_none = stage.name not in skips
+        if stage.name in maps:  # its items are recorded, and not their list
+            items = {int(step.path.rpartition("#")[2]): item for step, item in _outcomes(steps, stage.path)}
+            output = [items[index] for index in sorted(items) if keeps_none or items[index] is not None]
+        if keeps_none or output is not None:
+            outputs[stage.name] = output
+    return outputs

@@ -53,7 +53,7 @@ class Flow:
             body, output = self._build()
         except UsageError as error:
             raise UsageError(f"in the {self.kind} {self.name}, {error.message}") from error.__cause__
-        shape = encode(dict(zip(("nodes", "edges"), self._shape(), strict=True)))
+        shape = encode(dict(zip(("nodes", "edges"), self._shape(), strict=True)) | self._marks())
 
         def action(ctx: Context, input: Any) -> Awaitable[Any]:
             ctx.enter()
@@ -86,6 +86,10 @@ class Flow:
 
     def _shape(self) -> Shape:
         raise NotImplementedError
+
+    def _marks(self) -> dict[str, Any]:
+        """What else a reader of the record needs, to add its steps up to its output."""
+        return {}
 
 
 def names(given: Any) -> list[str]:

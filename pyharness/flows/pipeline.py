@@ -108,6 +108,11 @@ class Pipeline(Flow):
         self.check()
         return report({name: stage.needs for name, stage in self._plan.stages.items()}, result)
 
+    def _marks(self) -> dict[str, Any]:
+        maps = [name for name, stage in self._declared.items() if stage.each]
+        skips = [name for name, stage in self._declared.items() if stage.skips]
+        return {mark: stages for mark, stages in (("maps", maps), ("skips", skips)) if stages}
+
     def _shape(self) -> Shape:
         stages = self._plan.stages
         return [*stages], [(need, name) for name, stage in stages.items() for need in stage.needs]
@@ -257,7 +262,7 @@ class Schedule:
         """Whether it is on a branch that was not taken. This is recorded, and read back."""
         ctx, path, outputs = self.ctx, f"{self.ctx.prefix}{stage.name}#0", self.outputs
         past = ctx.past.get(path) if ctx.past else None
-        if past is not None and not past.retry:
+        if past is not None and not past.retry and ctx.run.stand_in is None:  # a replay decides again
             return past.state == "skipped"
         chosen = [stage.name in branches(outputs.get(switch)) for switch in stage.switches]
         fed = [name in outputs or name in self.streams for name in stage.declared.after]

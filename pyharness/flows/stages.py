@@ -201,8 +201,8 @@ class Stage:
         ctx.enter()
         for round in range(self.declared.max_rounds):
             last = call.last = await self._perform(ctx, self._one, round, Call(values))
-            # A later round in the journal is the verdict on this one.
-            if not ctx.past and until(last):
+            # A later round in the journal is the verdict on this one, except to a replay.
+            if (not ctx.past or ctx.run.stand_in) and until(last):
                 return last
             if carry:
                 values = values | {carry: self._checked(carry, self.copy(last))}

@@ -109,7 +109,7 @@ async def perform(
                 run.set_alarm(deadline)
             run.watched[ctx] = task
             if ctx.effect == "read":
-                return await _attempt(ctx, argument)
+                return await attempt(ctx, argument)
             return await _write(ctx, argument)
         except asyncio.CancelledError as cancellation:
             error = _cut_short(ctx, cancellation)
@@ -146,7 +146,7 @@ def _record_start(ctx: "Context") -> None:
     ctx.run.append("started", ctx.step.kind, ctx.path, payload, 0.0)
 
 
-async def _attempt(ctx: "Context", argument: Any) -> Any:
+async def attempt(ctx: "Context", argument: Any) -> Any:
     """Call the step's action, and record its outcome."""
     step, run = ctx.step, ctx.run
     ctx.running = True
@@ -177,7 +177,7 @@ async def _write(ctx: "Context", argument: Any) -> Any:
         try:
             if run.ending or ctx.abandoned:
                 raise _fail(ctx, Cancelled("the step was cancelled before it began"))
-            return await _attempt(ctx, argument)
+            return await attempt(ctx, argument)
         except asyncio.CancelledError as cancellation:
             if ctx.composite or ctx.finished:
                 raise

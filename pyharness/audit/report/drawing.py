@@ -14,7 +14,6 @@ def draw(nodes: Sequence[str], edges: Sequence[Edge], visits: Mapping[str, Seque
     """`visits` has the status of each visit to a node."""
     if len(nodes) > MAX_NODES or len(edges) > MAX_EDGES:
         return tag("p.note", f"{len(nodes):,} nodes and {len(edges):,} edges are too many to draw.")
-    edges = [(start, end) for start, end in edges if start in nodes and end in nodes]
     columns, rows, places = _columns(nodes, edges), Counter[int](), {}
     heights = Counter(columns.values())
     tallest = max(heights.values(), default=1)

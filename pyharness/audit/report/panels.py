@@ -7,6 +7,7 @@ from typing import Any
 from pyharness._core import Event, RunInfo, StepRecord, read_events, read_run, read_steps
 from pyharness.audit.report.drawing import draw
 from pyharness.audit.report.markup import Markup, badge, duration, ends, panel, table, tag, tone
+from pyharness.audit.travel import shapes_in
 from pyharness.kernel.limits import Usage
 from pyharness.kernel.result import moment, pending_in, usage_in
 
@@ -71,13 +72,17 @@ def _step(run: Recorded, step: StepRecord) -> Markup:
 
 
 def flows(run: Recorded) -> Markup | None:
-    shapes = {event.path: event.payload for event in run.events if event.type == "shape" and event.payload}
+    shapes = shapes_in(run.events)
+    ended = {step.path for step in run.steps if step.state == "finished"} | (
+        {""} if "output" in run.ending else set()
+    )
     drawn: list[object] = []
-    for path, payload in list(shapes.items())[:MAX_FLOWS]:
-        shape, visits = json.loads(payload), dict[str, list[str]]()
+    for path, shape in list(shapes.items())[:MAX_FLOWS]:
+        visits = {"END": ["finished"] if path in ended else []}
         for step in run.children.get(path and f"{path}/", {}).values():
             visits.setdefault(step.name, []).append(_status(step))
-        drawn += [tag("p.note", path) if path else None, draw(shape["nodes"], shape["edges"], visits)]
+        nodes = shape["nodes"] + ["END"] * any(end == "END" for _, end in shape["edges"])
+        drawn += [tag("p.note", path) if path else None, draw(nodes, shape["edges"], visits)]
     return panel("Graph", drawn, _left_out(len(shapes) - MAX_FLOWS, "graphs"))
 
 
