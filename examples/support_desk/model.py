@@ -42,9 +42,11 @@ def from_environment() -> Iterator[Endpoint]:
         if not name:
             raise SystemExit("Set PYHARNESS_MODEL to the model's name on the server.")
         model = Endpoint(url, name, api_key=key or None, temperature=0, max_tokens=2000)
-        print(f"Using {model.model} at {model.url}.")
+        print(f"Using {model.model} at {model.url}.", flush=True)
         yield model
     else:
-        print("PYHARNESS_BASE_URL is not set, so a scripted endpoint on loopback plays the model.")
+        print(
+            "PYHARNESS_BASE_URL is not set, so a scripted endpoint on loopback plays the model.", flush=True
+        )
         with ScriptedEndpoint(play) as server:
             yield server.endpoint

@@ -76,6 +76,12 @@ class Service:
     def ask(self, who="c-1", headers=None, **fields):
         return self.post(who, json={"message": "wrong item"} | fields, headers=headers)
 
+    @contextlib.contextmanager
+    def stream(self):
+        options = {"json": {"message": "wrong item"}, "headers": SSE}
+        with self.client("c-1") as client, client.stream("POST", "/support", **options) as response:
+            yield response.iter_lines()
+
     def pending(self, kind="approval"):
         """The route that decides the one thing that is pending, once there is one."""
         [one] = until(lambda: [p for p in self.get("staff-1", "/staff/pending").json() if p["kind"] == kind])
@@ -124,7 +130,9 @@ def test_a_refund_goes_from_the_customer_to_the_staff_and_back(service):
     assert service.get(None, "/health").json() == {"open_breakers": 0}
     ticket = service.ask().json()
     assert (ticket["status"], [each["kind"] for each in ticket["done"]]) == ("waiting", ["replacement"])
-    assert 'pyharness_pending_decisions{kind="approval"} 1' in service.get(None, "/metrics").text
+    metrics = service.get(None, "/metrics").text
+    assert 'pyharness_pending_decisions{kind="approval"} 1' in metrics
+    assert not any(word in metrics for word in ("c-1", "wrong item", ticket["id"]))
 
     route = service.pending()
     assert service.decide(route + "0", "approve") == service.decide(route, "happened") == 409
@@ -215,11 +223,8 @@ def test_only_the_staff_learn_why_a_ticket_was_escalated(service):
 def test_a_client_that_leaves_in_mid_stream_finds_its_answer_later(service):
     service.model.proposes(replace=["1042"])
     service.model.parts["writer"] = ["It is ", Stall(), "on its way."]
-    with (
-        service.client("c-1") as c,
-        c.stream("POST", "/support", json={"message": "hi"}, headers=SSE) as reply,
-    ):
-        assert next(reply.iter_lines()) == "event: text"
+    with service.stream() as lines:
+        assert next(lines) == "event: text"
     assert service.get("c-1", "/support").json()[0]["status"] == "open"
     service.server.release()
     assert (service.answered()[0]["reply"], books(service.shop)) == ("It is on its way.", BOTH[:1])
@@ -247,6 +252,18 @@ def test_sigterm_during_a_refund_waits_for_it_and_a_restart_finishes_the_ticket(
     service.start()
     assert len(service.answered()[0]["done"]) == 2
     assert (service.get("staff-1", "/staff/pending").json(), books(service.shop)) == ([], BOTH)
+
+
+def test_a_stream_that_outlasts_sigterm_is_answered_after_the_restart(service):
+    service.model.proposes(replace=["1042"])
+    service.model.parts["writer"] = ["It is ", Stall()]
+    with service.stream() as lines:
+        assert next(lines) == "event: text"
+        service.process.terminate()
+        service.process.wait(60)
+    service.model.parts["writer"] = "It is on its way."
+    service.start()
+    assert (service.answered()[0]["reply"], books(service.shop)) == ("It is on its way.", BOTH[:1])
 
 
 def test_after_a_kill_during_a_refund_the_staff_say_whether_it_happened(service):
