@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -251,6 +252,17 @@ async def test_a_later_message_sees_the_conversation_and_does_not_disturb_a_wait
     assert "the desk is scratched" in model.seen_by("triage")[1]
     assert [(await decide(desk, ticket)).reply for ticket in (first, second)] == [ANSWER] * 2
     assert books(desk.shop) == [("refund", "1017", 500), ("refund", "1042", 500)]
+
+
+async def test_the_work_goes_on_when_its_caller_stops_waiting(desk, model, server):
+    model.proposes()
+    model.parts["triage"] = [Stall(), json.dumps(PARTS["triage"])]
+    ticket = await desk.open("c-1", MESSAGE)
+    work = desk.work(ticket)
+    await server.wait_for_requests(1)
+    work.cancel()
+    server.release()
+    assert (await desk.work(ticket)).reply == ANSWER
 
 
 async def test_a_restart_between_approval_and_resume_pays_once(server, model, tmp_path):
