@@ -8,11 +8,12 @@ import subprocess
 import sys
 import textwrap
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from pyharness import Agent, Breaker, Context, Endpoint, Harness, Price, ToolError, tool
+from pyharness import END, Agent, Breaker, Context, Endpoint, Graph, Harness, Pipeline, Price, ToolError, tool
 from pyharness.errors import UsageError
 from pyharness.journal import open_store
 from pyharness.observe import Metrics, Tracer
@@ -115,6 +116,37 @@ async def test_a_resume_reports_no_step_again_and_leaves_no_orphan(server, db, c
     ]
 
 
+async def test_flows_nest_and_a_fork_reports_only_what_it_runs(db, collector):
+    @dataclass(frozen=True)
+    class State:
+        n: int = 0
+
+    pipeline = Pipeline("prepare", effect="read")
+    pipeline.add("echo", echo)
+
+    async def first(state: State, ctx: Context) -> State:
+        await asyncio.sleep(0.02)
+        return State((await ctx.call(pipeline, 1))["echo"])
+
+    async def last(state: State) -> State:
+        return State(state.n + 1)
+
+    graph = Graph("flow", State, start="first", effect="read")
+    graph.add("first", first, to=["last"])
+    graph.add("last", last, to=[END])
+    async with Harness(db, observers=[Tracer(collector.url)]) as harness:
+        result = await harness.run(graph, State())
+        assert (await harness.fork(graph, result.run_id, result.steps[-1].path)).output == State(2)
+
+    root = "invoke_workflow flow"
+    inner = f"{root} > node first > invoke_workflow prepare"
+    once = [f"{root} > node first", inner, f"{inner} > stage echo"]
+    assert collector.tree() == [root, root, *once, *[f"{root} > node last"] * 2]
+    [node] = collector.named("node first")
+    assert int(node["endTimeUnixNano"]) - int(node["startTimeUnixNano"]) > 19e6
+    assert collector.named(root)[0]["gen_ai.agent.name"] == "flow"
+
+
 async def test_a_write_that_outlasts_its_run_or_its_timeout_is_reported_once(server, db, collector):
     began, go = asyncio.Event(), asyncio.Event()
 
@@ -123,7 +155,7 @@ async def test_a_write_that_outlasts_its_run_or_its_timeout_is_reported_once(ser
         await go.wait()
         return "booked"
 
-    tools = [book, tool(book, name="hurry", timeout=0.01)]
+    tools = [book, tool(book, name="hurry", timeout=0.5)]
     agent = Agent("desk", server.endpoint, tools=tools)
     async with Harness(db, observers=[Tracer(collector.url)]) as harness:
         server.add(Call("book"))
@@ -240,6 +272,16 @@ async def test_names_made_at_run_time_cannot_grow_the_page_without_bound():
             await harness.run(many)
         page = await metrics.render()
     assert (page.count(f"\n{STEPS}"), total(page, STEPS)) == (1001, 1800)
+
+
+async def test_events_too_large_to_observe_are_counted_and_spoil_no_other_run():
+    metrics = Metrics()
+    async with Harness(":memory:", observers=[metrics]) as harness:
+        await harness.run(echo, "x" * (33 << 20))
+        await harness.run(lookup, "1")
+        page = await metrics.render()
+    assert total(page, "pyharness_unobserved_segments_total") > 0
+    assert total(page, RUNS, name="lookup") == total(page, STEPS, name="lookup") == 1
 
 
 async def test_a_scrape_still_answers_when_the_store_does_not(db):

@@ -164,6 +164,17 @@ def test_the_hosts_sampler_decides_also_for_blocking_calls(db):
     assert spans[1].parent is None and "private" not in "".join(span.to_json() for span in spans)
 
 
+async def test_with_a_full_queue_each_span_reaches_the_sdk_or_is_counted():
+    provider, exporter = sdk()
+    tracer = SdkTracer(provider, queue_bytes=5000)
+    async with Harness(":memory:", observers=[tracer]) as harness:
+        for number in range(3000):
+            await harness.run(echo, number)
+    spans = exporter.get_finished_spans()
+    assert 0 < tracer.dropped == 6000 - len(spans) < 6000
+    assert all(span.parent for span in spans if "pyharness.step" in span.attributes)
+
+
 def test_the_examples_run(mlflow, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_URL", mlflow)

@@ -80,6 +80,7 @@ pub struct Fields<'a> {
     input: Option<&'a RawValue>,
     output: Option<&'a RawValue>,
     trace: Option<&'a RawValue>,
+    fork: Option<&'a RawValue>,
     pub escalation: Option<&'a RawValue>,
     pub error: Option<Failure<'a>>,
     pub agent: Cow<'a, str>,
@@ -172,8 +173,8 @@ impl Run {
         if !status.is_executing() {
             return self.stop(id, event, &fields, sink);
         }
-        // The opening event and a resumption each say what is run.
-        if !fields.kind.is_empty() {
+        // The opening event and a resumption each say what is run. A fork opens with copies, which did not run.
+        if !fields.kind.is_empty() && fields.fork.is_none() {
             let trace = u128::from_str_radix(id, 16).unwrap_or(1) ^ u128::from(spread(event.seq));
             let span = Span {
                 trace,
@@ -224,7 +225,7 @@ impl Run {
             trace: parent.trace,
             id: parent.trace as u64 ^ spread(event.seq),
             parent: Some(parent.id),
-            start_us: event.time_us.saturating_sub(event.elapsed_us).max(parent.start_us),
+            start_us: event.time_us,
             kind: event.kind.into(),
             name: model.map_or_else(|| crate::record::name_in(event.path).into(), |input| input.model),
             input: kept(fields.input, content),
@@ -247,7 +248,9 @@ impl Run {
         let executed = event.r#type == "failed" || event.elapsed_us > 0;
         let begun = self.open.remove(event.path);
         let span = begun.or_else(|| self.child(event, &fields, content).filter(|_| executed));
-        let Some(span) = span.filter(|span| !span.reported) else { return };
+        let Some(mut span) = span.filter(|span| !span.reported) else { return };
+        // A node that calls steps is first heard of when it does, not when it begins.
+        span.start_us = span.start_us.min(event.time_us.saturating_sub(event.elapsed_us));
         let output = event.payload.filter(|_| event.r#type == "finished");
         let end = End { time_us: event.time_us, status: event.r#type, fields: &fields, output };
         sink.ended(self.place(id, event.path), &span, &end);
