@@ -15,7 +15,7 @@ from pyharness.journal import Store
 from pyharness.kernel.host import find_run
 
 MAX_RUNS = 200
-MAX_EVENTS = 100_000  # of a store's runs, that are read for its totals
+MAX_EVENTS, MAX_BYTES = 100_000, 64 << 20  # of a store's runs, that are read for its totals
 POLL_SECONDS = 0.5
 
 
@@ -60,9 +60,10 @@ async def write_report(
 
 
 async def _of_store(store: Store, found: Verification) -> str:
-    infos, records, left = await store.runs(limit=MAX_RUNS + 1), {}, MAX_EVENTS
+    infos, left = await store.runs(limit=MAX_RUNS + 1), MAX_EVENTS
+    records: dict[str, bytes] = {}
     for info in infos[:MAX_RUNS]:
-        if info.events <= left:
+        if info.events <= left and sum(map(len, records.values())) < MAX_BYTES:
             left -= info.events
             [records[info.id]] = await store.read([info.id])
     more = len(infos) > MAX_RUNS

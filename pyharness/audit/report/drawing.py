@@ -1,30 +1,40 @@
-"""A graph or a pipeline as SVG: columns from left to right, with the edges that go back drawn beneath."""
+"""A graph or a pipeline as SVG, in columns. An edge has a lane of its own in each column that it passes."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from pyharness.audit.report.markup import Markup, tag, tone
 
 MAX_NODES, MAX_EDGES = 60, 240
-WIDTH, HEIGHT, ACROSS, DOWN = 132, 44, 172, 66
+WIDTH, HEIGHT, GAP, ACROSS = 132, 44, 20, 180
 Edge = tuple[str, str]
+Place = tuple[int, str | Edge]  # a column, and the node or the lane in it
 
 
-def draw(nodes: Sequence[str], edges: Sequence[Edge], visits: Mapping[str, Sequence[str]]) -> Markup:
+def draw(nodes: Sequence[str], edges: Sequence[Sequence[str]], visits: Mapping[str, Sequence[str]]) -> Markup:
     """`visits` has the status of each visit to a node."""
     if len(nodes) > MAX_NODES or len(edges) > MAX_EDGES:
         return tag("p.note", f"{len(nodes):,} nodes and {len(edges):,} edges are too many to draw.")
-    columns, rows, places = _columns(nodes, edges), Counter[int](), {}
-    heights = Counter(columns.values())
-    tallest = max(heights.values(), default=1)
-    for node in nodes:
-        column = columns[node]
-        places[node] = 2 + column * ACROSS, 26 + (rows[column] + (tallest - heights[column]) / 2) * DOWN
-        rows[column] += 1
-    lines = [_line(*places[start], *places[end]) for start, end in edges]
-    boxes = [_box(node, *places[node], visits.get(node, ())) for node in nodes]
-    width, height = max(heights, default=0) * ACROSS + WIDTH + 4, tallest * DOWN + 32
-    return tag("div.scroll", tag("svg.flow", lines, boxes, width=width, height=height, role="img"))
+    pairs = [(start, end) for start, end in edges]
+    columns = _columns(nodes, pairs)
+    routes: dict[Edge, list[Place]] = {}
+    for edge in pairs:
+        left, right = sorted((columns[node], node) for node in edge)
+        routes[edge] = [left, *((column, edge) for column in range(left[0] + 1, right[0])), right]
+    ys = _stack([(columns[node], node) for node in nodes], list(routes.values()))
+    lines = [
+        _line([(at[0] * ACROSS, ys[at]) for at in route], route[0][1] != edge[0])
+        for edge, route in routes.items()
+    ]
+    boxes = [
+        _box(node, columns[node] * ACROSS, ys[columns[node], node], visits.get(node, ())) for node in nodes
+    ]
+    width, height = (
+        max(columns.values()) * ACROSS + WIDTH + 4,
+        2 * max(map(abs, ys.values())) + HEIGHT + 2 * GAP,
+    )
+    frame = {"width": width, "height": height, "viewBox": f"-2 {-height / 2} {width} {height}"}
+    return tag("div.scroll", tag("svg.flow", lines, boxes, role="img", **frame))
 
 
 def _columns(nodes: Sequence[str], edges: Sequence[Edge]) -> dict[str, int]:
@@ -48,17 +58,37 @@ def _columns(nodes: Sequence[str], edges: Sequence[Edge]) -> dict[str, int]:
     return columns
 
 
-def _line(x1: float, y1: float, x2: float, y2: float) -> Markup:
-    if x2 - x1 == ACROSS:
-        x1, y1, y2 = x1 + WIDTH, y1 + HEIGHT / 2, y2 + HEIGHT / 2
-        return tag("path", d=f"M{x1} {y1}C{x1 + 22} {y1} {x2 - 26} {y2} {x2 - 1} {y2}m-6 -4l6 4l-6 4")
-    # It would cross the boxes between, so it goes over them, or under them if it leads back.
-    side, edge = (-1, 0) if x2 > x1 else (1, HEIGHT)
-    x1, y1, x2, y2 = x1 + WIDTH / 2 - 14 * side, y1 + edge, x2 + WIDTH / 2 + 14 * side, y2 + edge
-    x1 -= 14 if x2 - x1 == 28 else 0
-    bend = (min(y1, y2) if side < 0 else max(y1, y2)) + 30 * side
-    head = f"m-4 {6 * side}l4 {-6 * side}l4 {6 * side}"
-    return tag("path", d=f"M{x1} {y1}C{x1} {bend} {x2} {bend} {x2} {y2}{head}")
+def _stack(boxes: list[Place], routes: list[list[Place]]) -> dict[Place, float]:
+    """The middle of each place. Each column is centred on 0, and ordered by what leads into it."""
+    before: dict[Place, list[Place]] = {box: [] for box in boxes}
+    for left, right in (pair for route in routes for pair in pairwise(route) if pair[0] != pair[1]):
+        before.setdefault(right, []).append(left)
+    ys: dict[Place, float] = {}
+    for column in range(max(before, key=lambda at: at[0])[0] + 1):
+        places = [at for at in before if at[0] == column]
+        places.sort(key=lambda at: sum(ys[left] for left in before[at]) / (len(before[at]) or 1))
+        sizes = [GAP + HEIGHT * isinstance(at[1], str) for at in places]
+        for index, at in enumerate(places):
+            ys[at] = sum(sizes[:index]) + (sizes[index] - sum(sizes)) / 2
+    return ys
+
+
+def _line(points: list[tuple[int, float]], back: bool) -> Markup:
+    """Through places from left to right. An edge that leads back is dashed, and set a little lower."""
+    (x1, y1), (x2, y2) = points[0], points[-1]
+    if x1 == x2:
+        return tag("path", d=f"M{x1 + 50} {y1 + HEIGHT / 2}c0 20 32 20 32 0m-4 6l4 -6l4 6")
+    lower = 12 * back
+    points = [(x1, y1 + lower), *points[1:-1], (x2, y2 + lower)]
+    curves = "".join(
+        f"H{a + WIDTH}C{a + WIDTH + 24} {p} {b - 28} {q} {b} {q}" for (a, p), (b, q) in pairwise(points)
+    )
+    head = f"M{x1 + WIDTH + 6} {y1 + lower - 4}l-6 4l6 4" if back else f"M{x2 - 6} {y2 - 4}l6 4l-6 4"
+    return tag(
+        "g",
+        tag("path.back" if back else "path", d=f"M{x1 + WIDTH} {y1 + lower}{curves}"),
+        tag("path", d=head),
+    )
 
 
 def _box(node: str, x: float, y: float, visits: Sequence[str]) -> Markup:
@@ -67,7 +97,7 @@ def _box(node: str, x: float, y: float, visits: Sequence[str]) -> Markup:
     return tag(
         f"g.{tone(status)}",
         tag("title", node),
-        tag("rect", x=x, y=y, width=WIDTH, height=HEIGHT, rx=8),
-        tag("text.name", node if len(node) < 18 else node[:16] + "…", x=x + WIDTH / 2, y=y + 19),
-        tag("text", status.replace("_", " ") + times, x=x + WIDTH / 2, y=y + 34),
+        tag("rect", x=x, y=y - HEIGHT / 2, width=WIDTH, height=HEIGHT, rx=8),
+        tag("text.name", node if len(node) < 18 else node[:16] + "…", x=x + WIDTH / 2, y=y - 3),
+        tag("text", status.replace("_", " ") + times, x=x + WIDTH / 2, y=y + 12),
     )

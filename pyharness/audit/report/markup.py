@@ -70,6 +70,8 @@ def badge(status: str) -> Markup:
 
 
 def duration(microseconds: float) -> str:
+    if microseconds < 1000:
+        return f"{microseconds:.0f} µs"
     if microseconds < 1e6:
         return f"{microseconds / 1000:.{1 if microseconds < 1e5 else 0}f} ms"
     return f"{microseconds / 1e6:.2f} s" if microseconds < 1.2e8 else f"{microseconds / 6e7:,.0f} min"

@@ -25,7 +25,13 @@ def of_run(info: RunInfo, data: bytes, found: Verification, *, following: bool) 
     about += " · following: this page reloads itself" if following else ""
     header = tag("header", tag("h1", info.name, badge(_status(info))), tag("p.note", about))
     body = _body(_read(info, data), ROWS)
-    return document(f"{info.name}: {_status(info)}", header, _verdict(found), body, reloads=following)
+    return document(
+        f"{info.name}: {_status(info)}",
+        header,
+        _verdict(found, "Only this run was checked."),
+        body,
+        reloads=following,
+    )
 
 
 def of_store(
@@ -133,12 +139,12 @@ def _figures(first: Mapping[str, object], runs: Sequence[Recorded]) -> Markup:
     return tag("div.figures", tiles)
 
 
-def _verdict(found: Verification) -> Markup:
+def _verdict(found: Verification, *scope: str) -> Markup:
     if not found.ok:
         faults = [tag("div", str(fault)) for fault in found.faults]
         return tag("div.banner.bad", tag("b", "The record does not verify"), faults)
     word, colour = ("Verified", "good") if found.signed else ("Consistent", "open")
-    return tag(f"p.banner.{colour}", tag("b", word), " ".join(str(found).splitlines()[1:]))
+    return tag(f"p.banner.{colour}", tag("b", word), " ".join([*str(found).splitlines()[1:], *scope]))
 
 
 def _status(info: RunInfo) -> str:

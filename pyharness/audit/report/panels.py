@@ -7,7 +7,7 @@ from typing import Any
 from pyharness._core import Event, RunInfo, StepRecord, read_events, read_run, read_steps
 from pyharness.audit.report.drawing import draw
 from pyharness.audit.report.markup import Markup, badge, duration, ends, panel, table, tag, tone
-from pyharness.audit.travel import shapes_in
+from pyharness.audit.travel import shapes_in, states_in
 from pyharness.kernel.limits import Usage
 from pyharness.kernel.result import moment, pending_in, usage_in
 
@@ -18,7 +18,8 @@ class Recorded:
     """A run, read once for all its panels."""
 
     def __init__(self, info: RunInfo, data: bytes) -> None:
-        self.info, self.events, self.run = info, read_events(data), read_run(data, info.live)
+        self.info, self.data = info, data
+        self.events, self.run = read_events(data), read_run(data, info.live)
         self.children, self.usage = read_steps(data, info.live), usage_in(data)
         steps = (step for children in self.children.values() for step in children.values())
         self.steps = sorted(steps, key=lambda step: step.started_us)
@@ -46,22 +47,24 @@ def timeline(run: Recorded, limit: int) -> Markup | None:
 def _step(run: Recorded, step: StepRecord) -> Markup:
     status, scale = _status(step), 100 / max(run.end - run.start, 1)
     end = run.end if step.state in ("started", "asked") else run.last[step.path]
-    worked = end - step.started_us if step.state == "started" else step.elapsed_us
+    whole = f"{step.path}/" in run.children
+    worked = end - step.started_us if whole or step.state == "started" else step.elapsed_us
 
     def bar(classes: str, start: int) -> Markup:
         width = max((end - start) * scale, 0.6)
         x = min((start - run.start) * scale, 100 - width)
         return tag(f"rect.{classes}", x=f"{x:.2f}%", width=f"{width:.2f}%", height="100%", rx=2)
 
-    colour = "bad" if tone(status) == "bad" else "model" if step.kind == "model" else "work"
-    colour = "whole" if colour == "work" and f"{step.path}/" in run.children else colour
+    colour = (
+        "bad" if tone(status) == "bad" else "whole" if whole else "model" if step.kind == "model" else "work"
+    )
     facts = {"step": step.path.encode(), "input": step.input, "output": step.fallback or step.output}
     facts |= {"failure": step.failure, "decision": step.decision}
     return tag(
         "details.step",
         tag(
             "summary",
-            tag("span.path", "\u2003" * step.path.count("/"), step.path.rpartition("/")[2]),
+            tag("span.path", "\u00a0\u00a0" * step.path.count("/"), step.path.rpartition("/")[2]),
             tag("span.note", "write" if step.writes else step.kind),
             tag("svg.bar", bar("wait", step.started_us), bar(colour, end - worked)),
             tag("span.right", duration(worked)),
@@ -96,6 +99,8 @@ def messages(run: Recorded, limit: int) -> Markup | None:
     steps = ends([step for step in run.steps if step.kind in ("agent", "model", "tool")], limit)
     rows = [_left_out(step, "messages") if isinstance(step, int) else _exchange(step) for step in steps]
     output = run.ending.get("output")
+    if output is None and "output" in run.ending:  # a flow's is the sum of its steps
+        output = states_in(run.data).get("")
     return panel(
         "Messages",
         _said("input", tag("code", _shown(run.opening.get("input")))),
