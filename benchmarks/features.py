@@ -5,12 +5,12 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 
-from pyharness import Agent, Budget, Context, Harness, Pipeline, Text, tool
+from pyharness import END, Agent, Budget, Context, Graph, Harness, Pipeline, Text, tool
 from pyharness.observe import Metrics, Tracer
 
 from . import mock
 from .contenders.pyharness import BUDGET, agent_for
-from .fixture import ANSWER, QUESTION, TOOLS, prose
+from .fixture import ANSWER, QUESTION, TOOLS, State, hit, prose
 from .measure import Bench, Listener, Samples, check
 
 
@@ -142,3 +142,24 @@ async def scaling(bench: Bench, *, size: int) -> Samples:
         for _ in range(3):
             rows.append([await cpu(work, size) / await cpu(work, size // 10) for work in (stages, items)])
     return [list(column) for column in zip(*rows, strict=True)]
+
+
+async def resume(bench: Bench, *, steps: int = 10_000) -> Samples:
+    async def last(state: State, ctx: Context) -> State:
+        check("the run was resumed", ctx.deps, "resumed")
+        return state
+
+    graph = Graph("long", State, start="hit", effect="read")
+    graph.add("hit", hit, to=["hit", "last"], route=lambda state: "hit" if state.n < steps else "last")
+    graph.add("last", last, to=END, on_error="escalate")
+    samples = []
+    async with Harness(bench.folder / "runs.db") as harness:
+        for counts in bench.rounds():
+            failed = await harness.run(graph, State(), budget=Budget(max_steps=2 * steps))
+            check("the first status", failed.status, "failed")
+            start = time.monotonic()
+            result = await harness.resume(graph, failed.run_id, deps="resumed")
+            if counts:
+                samples.append((time.monotonic() - start) * 1e3)
+            check("the final state", result.output, State(steps))
+    return [samples]

@@ -107,6 +107,12 @@ WORKLOADS = [
         needs=None,
     ),
     Workload(
+        "resume",
+        "features.resume",
+        [Figure("Resume a run of 10,000 steps, file", "ms", at_most=100)],
+        needs=None,
+    ),
+    Workload(
         "paced-200",
         "measure.paced",
         [Figure("p99 first token, 200 paced streams, file", "ms", 100, statistic="p99")],

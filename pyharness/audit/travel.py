@@ -123,10 +123,11 @@ def _state(steps: Steps, graph: str, state: Any) -> Any:
 def _outputs(steps: Steps, pipeline: str, shape: dict[str, Any]) -> dict[str, Any]:
     outputs, maps, skips = {}, {*shape.get("maps", ())}, {*shape.get("skips", ())}
     for stage, output in _outcomes(steps, pipeline):
-        keeps_none = stage.name not in skips
+        drops = stage.name in skips
         if stage.name in maps:  # its items are recorded, and not their list
-            items = {int(step.path.rpartition("#")[2]): item for step, item in _outcomes(steps, stage.path)}
-            output = [items[index] for index in sorted(items) if keeps_none or items[index] is not None]
-        if keeps_none or output is not None:
+            kept = [pair for pair in _outcomes(steps, stage.path) if not (drops and pair[0].fallback)]
+            items = {int(step.path.rpartition("#")[2]): item for step, item in kept}
+            output = [items[index] for index in sorted(items)]
+        if not (drops and stage.fallback):
             outputs[stage.name] = output
     return outputs

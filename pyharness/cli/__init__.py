@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from pyharness import HarnessError, __version__
-from pyharness.cli import chat, decisions, demo, doctor, record, replay, report, runs
+from pyharness.cli import chat, compare, decisions, demo, doctor, record, replay, report, runs
 from pyharness.cli.terminal import safe
 from pyharness.errors import UsageError
 
@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         doctor,
         record,
         replay,
+        compare,
         report,
     ):
         module.register(verbs)

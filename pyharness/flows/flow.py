@@ -106,9 +106,3 @@ def check_plain(function: Any, option: str) -> None:
 def check_count(count: int | None, option: str) -> None:
     if count is not None and not (isinstance(count, int) and 0 < count < 1 << 63):
         raise UsageError(f"{option}={count!r} would run nothing: give a whole number from 1")
-
-
-def shown_input(ctx: Context, path: str, codec: Codec, value: Any) -> bytes:
-    """The input of a step that someone may have to approve. Nothing can change it, so it is read back."""
-    past = ctx.past.get(path) if ctx.past else None
-    return past.input if past is not None and past.input is not None else codec.dump(value)

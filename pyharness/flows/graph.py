@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import iscoroutinefunction
 from operator import attrgetter
 from typing import Any, Self, Unpack
 
 from pyharness._core import Machine, Position
 from pyharness.errors import Terminated, UsageError
-from pyharness.flows.flow import END, Flow, Shape, Target, check_count, check_plain, names, shown_input
+from pyharness.flows.flow import END, Flow, Shape, Target, check_count, check_plain, names
 from pyharness.flows.state import States
 from pyharness.kernel.codec import Codec
 from pyharness.kernel.context import Context
@@ -134,7 +135,7 @@ class Graph(Flow):
                     if ctx.past:
                         _catch_up(ctx, f"{ctx.prefix}{step.name}#{visit}", agents.get(step.name))
                     if step.gates:
-                        shown = shown_input(ctx, f"{ctx.prefix}{step.name}#{visit}", states, position.state)
+                        shown = ctx.as_recorded(step, visit, states, states.dump(position.state))
                     position = await perform(ctx, step, visit, position, shown)
             except Terminated as error:
                 raise ctx.run.stop("terminated", error) from None
@@ -180,6 +181,9 @@ def _step(node: Node, moves: _Moves, effect: Effect) -> Step:
     gates = step.gates and tool.as_step("node", moves, argument).gates
     if pick or fold or tool.inner:
         return replace(step, action=adapted, gates=gates)
+    function = tool.function
+    if iscoroutinefunction(function) and not step.may_call:  # the usual node, with no frame to spare
+        return replace(step, action=lambda ctx, position: function(position.take()), gates=gates)
     return replace(step, action=lambda ctx, position: call(ctx, position.take()), gates=gates)
 
 

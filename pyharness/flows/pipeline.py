@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal, Self, Unpack
 
-from pyharness.errors import UsageError
+from pyharness.errors import HarnessError, UsageError
 from pyharness.flows.binding import INPUT, Given
 from pyharness.flows.flow import Flow, Shape, Target, check_count, check_plain, names
 from pyharness.flows.report import Report, report
-from pyharness.flows.stages import Call, Declared, Stage, branches, fail
+from pyharness.flows.stages import Call, Declared, Stage, branches
 from pyharness.flows.streams import Stream
 from pyharness.kernel.annotations import is_frozen
 from pyharness.kernel.codec import Codec
@@ -222,18 +222,14 @@ class Schedule:
         reads = {key: self.streams.get(source) or _nothing() for key, source in stage.streamed.items()}
         call = Call({}, reads, Stream(stage.declared.buffer) if stage.streams else None)
         try:
-            if await self._is_skipped(stage):
+            verdict = self._is_skipped(stage)
+            if verdict is True:
                 self._release(self.plan.readers[name])
             else:
                 if call.writes:
                     self._open(stage, call.writes)
-                value = await stage.perform(ctx, self._output, call)
-                if call.writes:
-                    call.writes.end(None if stage.declared.skips and value is None else value)
-                if value is not None or not stage.declared.skips:
-                    self.outputs[name] = value
-                if stage.declared.tool.inner and stage.step.gates is None and value is not None:
-                    ctx.keep(stage.declared.tool.inner.step, value)
+                work = stage.fail(ctx, call, verdict) if verdict else stage.perform(ctx, self._output, call)
+                self._keep(stage, call, await work)
             self._release(self.plan.followers[name])
         except Waiting:
             self.waiting = True
@@ -242,6 +238,16 @@ class Schedule:
         finally:
             for stream in reads.values():
                 stream.leave(name)
+
+    def _keep(self, stage: Stage, call: Call, value: Any) -> None:
+        declared = stage.declared
+        skipped = declared.skips and call.ignored
+        if call.writes:
+            call.writes.end(None if skipped else value)
+        if not skipped:
+            self.outputs[stage.name] = value
+        if declared.tool.inner and not declared.each and value is not None:
+            self.ctx.keep(declared.tool.inner.step, stage.copy(value))
 
     def _open(self, stage: Stage, stream: Stream) -> None:
         """Start the readers that need nothing else. Only one that has a task may hold the writer back."""
@@ -258,22 +264,23 @@ class Schedule:
             if not self.unmet[stage.name]:
                 self.ready.append(stage)
 
-    async def _is_skipped(self, stage: Stage) -> bool:
-        """Whether it is on a branch that was not taken. This is recorded, and read back."""
+    def _is_skipped(self, stage: Stage) -> bool | HarnessError:
+        """Whether it is on a branch that was not taken, or why that is unknown. This is journaled."""
         ctx, path, outputs = self.ctx, f"{self.ctx.prefix}{stage.name}#0", self.outputs
         past = ctx.past.get(path) if ctx.past else None
         if past is not None and not past.retry and ctx.run.stand_in is None:  # a replay decides again
             return past.state == "skipped"
         chosen = [stage.name in branches(outputs.get(switch)) for switch in stage.switches]
-        fed = [name in outputs or name in self.streams for name in stage.declared.after]
+        streams = self.streams
+        fed = [
+            name in outputs or (name in streams and not streams[name].ended) for name in stage.declared.after
+        ]
         try:
             reached = any(chosen or [True]) and any(fed or [True])
             if reached and (stage.when is None or stage.when.get(self._output)):
                 return False
         except Exception as raised:
-            error = as_error(raised, f"when= of {stage.name}", ctx.run.id)
-            self.outputs[stage.name] = await fail(ctx, stage.step, 0, Call({}), error)
-            return True
+            return as_error(raised, f"when= of {stage.name}", ctx.run.id)
         if not ctx.run.replay_only:
             ctx.run.append("skipped", "stage", path, b"{}", 0.0)
         return True

@@ -15,12 +15,14 @@ from dataclasses import dataclass, field, replace
 from types import GenericAlias
 from typing import Any, get_args, get_origin
 
+from pydantic_core import from_json
+
 from pyharness.errors import HarnessError, IllegalTransition, NotReached, Unstorable, UsageError
 from pyharness.flows.binding import INPUT, Given, Source, bind
-from pyharness.flows.flow import Derived, names, shown_input
+from pyharness.flows.flow import Derived, names
 from pyharness.flows.streams import Rewound, Stream
 from pyharness.kernel.annotations import is_frozen
-from pyharness.kernel.codec import Codec, masked
+from pyharness.kernel.codec import Codec, encode, masked
 from pyharness.kernel.context import Context
 from pyharness.kernel.failures import as_error
 from pyharness.kernel.signatures import unwrap
@@ -57,13 +59,29 @@ class Call:
     reads: dict[str, Stream] = field(default_factory=dict)  # by parameter
     writes: Stream | None = None
     last: Any = None  # a loop's latest round
+    ignored: bool = False  # it failed, and its policy let that pass
 
 
 class _Outputs(Codec):
     """A loop or a stream whose failure is ignored gives what it had."""
 
     def ignored(self, argument: Call) -> tuple[Any, bytes]:
+        argument.ignored = True
         return self.given(argument.writes.chunks if argument.writes else argument.last, argument)
+
+
+class _Arguments(Codec):
+    """What a stage is called with, recorded only for a gate: what was approved is what runs."""
+
+    def __init__(self, contracts: Mapping[str, Codec]) -> None:
+        self._contracts = contracts
+
+    def dump(self, value: Mapping[str, Any]) -> bytes:
+        return encode({name: from_json(self._contracts[name].dump(part)) for name, part in value.items()})
+
+    def load(self, data: bytes) -> dict[str, Any]:
+        parts = from_json(data).items()
+        return {name: self._contracts.get(name, Codec()).load(encode(part)) for name, part in parts}
 
 
 class Stage:
@@ -145,15 +163,27 @@ class Stage:
                 if value is not None or parameter.default is parameter.empty:
                     call.values[name] = value if name == self.declared.each else self._checked(name, value)
         except Exception as raised:
-            return await fail(
-                ctx, self.step, 0, call, as_error(raised, f"an input of {self.name}", ctx.run.id)
-            )
+            return await self.fail(ctx, call, as_error(raised, f"an input of {self.name}", ctx.run.id))
         return await self._perform(ctx, self.step, 0, call)
+
+    def fail(self, ctx: Context, call: Call, error: HarnessError, item: int | None = None) -> Awaitable[Any]:
+        """Fail before the function is called, so nothing has happened. The policy has its say."""
+
+        async def action(ctx: Context, call: Call) -> None:
+            raise error
+
+        error.retryable = False
+        step = self.step if item is None else self._one
+        step = replace(step, action=action, effect="read", gates=None, composite=False)
+        return self._perform(ctx, step, item or 0, call)
 
     def _perform(self, ctx: Context, step: Step, index: int, call: Call) -> Awaitable[Any]:
         shown = None
         if step.gates:
-            shown = shown_input(ctx, f"{ctx.prefix}{self.name}#{index}", _SHOWN, call.values)
+            codec = _Arguments(self.contracts)
+            shown = ctx.as_recorded(step, index, codec, codec.dump(call.values))
+        if ctx.past and (past := ctx.past.get(f"{ctx.prefix}{self.name}#{index}")):
+            call.ignored = past.fallback is not None
         return perform(ctx, step, index, call, shown)
 
     def _checked(self, name: str, value: Any) -> Any:
@@ -185,15 +215,19 @@ class Stage:
             raise Unstorable(f"each= of {self.name} needs a list or a tuple, not a {type(items).__name__}")
         ctx.enter()
 
-        async def one(index: int, item: Any) -> Any:
+        async def one(index: int, item: Any) -> list[Any]:
+            own = Call(dict(call.values))
             try:
-                values = call.values | {each: self._checked(each, item)}
+                own.values[each] = self._checked(each, item)
             except Unstorable as error:
-                return await fail(ctx, self._one, index, call, error)
-            return await self._perform(ctx, self._one, index, Call(values))
+                result = await self.fail(ctx, own, error, index)
+            else:
+                result = await self._perform(ctx, self._one, index, own)
+            return [] if own.ignored and self.declared.skips else [result]
 
-        results = await ctx.together(one, items or (), self.declared.limit)
-        return [result for result in results if result is not None] if self.declared.skips else results
+        return [
+            result for kept in await ctx.together(one, items or (), self.declared.limit) for result in kept
+        ]
 
     async def _loop(self, ctx: Context, call: Call) -> Any:
         until, carry, values = self.declared.until, self.declared.carry, call.values
@@ -217,8 +251,8 @@ class Stage:
         stream.restart()
         async with aclosing(await self._call(ctx, call)) as chunks:
             async for chunk in chunks:
-                chunk, data = codec.store(chunk, None)
-                await stream.put(codec.load(masked(data, mask)) if mask else chunk)
+                data = codec.store(chunk, None)[1]
+                await stream.put(codec.load(masked(data, mask) if mask else data))
         return list(stream.chunks)
 
     async def _read(self, ctx: Context, call: Call) -> Any:
@@ -247,16 +281,6 @@ class Stage:
         return value if self.frozen or value is None else self.output.load(self.output.dump(value))
 
 
-def fail(ctx: Context, step: Step, index: int, call: Call, error: HarnessError) -> Awaitable[Any]:
-    """The step fails before its function is called, so nothing happened. Its policy has its say."""
-
-    async def action(ctx: Context, call: Call) -> None:
-        raise error
-
-    error.retryable = False
-    return perform(ctx, replace(step, action=action, effect="read", gates=None, composite=False), index, call)
-
-
 def branches(chosen: Any) -> Collection[Any]:
     """What a switch chose: a name, several, or none."""
     return (
@@ -279,6 +303,3 @@ def _split(on_error: OnError | None) -> tuple[Any, Any]:
     if isinstance(on_error, Restart):
         return replace(on_error, then="escalate"), on_error.then
     return on_error and "escalate", on_error
-
-
-_SHOWN = Codec()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from itertools import groupby
 from math import inf
 from time import monotonic
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 from pyharness._core import StepRecord
 from pyharness.errors import HarnessError, LoopDetected, UsageError
-from pyharness.kernel.codec import encode, masked
+from pyharness.kernel.codec import Codec, encode, masked
 from pyharness.kernel.execution import HANDED_OVER, Escalation, Execution, Waiting
 from pyharness.kernel.recall import mismatch
 from pyharness.kernel.step import Effect, Step, perform
@@ -27,23 +28,32 @@ class Context:
     `escalate`. The rest is one attempt's state, which the kernel keeps here.
     """
 
-    started = 0.0
-    deadline = inf
-    speak = False  # whether an agent that it calls may speak
-    running = finished = timed_out = abandoned = False
-    error: HarnessError | None = None
-    task: "asyncio.Task[Any] | None" = None  # a write's own
-    once: str | None = None
-    notes: dict[str, Any] | None = None  # recorded with a failure
-    past: dict[str, StepRecord] | None = None  # children that have yet to be replayed
-    branches: "dict[str, asyncio.Task[Any]] | None" = None  # the task of each call in progress
-    _visits: dict[str, int] | None = None
-    _outputs: dict[str, Any] | None = None
+    # Slots, as one is made for every step, and a default on the class is several times slower to read.
+    __slots__ = (  # noqa: RUF023
+        "run", "parent", "step", "path", "input", "composite", "effect", "started", "deadline", "speak",
+        "running", "finished", "timed_out", "abandoned", "error", "task", "once", "notes", "past", "branches",
+        "_visits", "_outputs",
+    )  # fmt: skip
 
     def __init__(self, run: Execution, parent: "Context | None", step: Step, path: str, input: bytes | None):
-        self.run, self.parent, self.step, self.path, self.input = run, parent, step, path, input
+        self.run = run
+        self.parent = parent
+        self.step = step
+        self.path = path
+        self.input = input
         self.composite = step.composite
         self.effect: Effect = step.effect
+        self.started, self.deadline = 0.0, inf
+        self.speak = False  # whether an agent that it calls may speak
+        self.running = self.finished = self.timed_out = self.abandoned = False
+        self.error: HarnessError | None = None
+        self.task: asyncio.Task[Any] | None = None  # a write's own
+        self.once: str | None = None
+        self.notes: dict[str, Any] | None = None  # recorded with a failure
+        self.past: dict[str, StepRecord] | None = None  # children that have yet to be replayed
+        self.branches: dict[str, asyncio.Task[Any]] | None = None  # the task of each call in progress
+        self._visits: dict[str, int] | None = None
+        self._outputs: dict[str, Any] | None = None
         if run.recorded and (past := run.recorded.pop(self.prefix, None)):
             self.past, self.composite, self.effect = past, True, "read"
 
@@ -117,6 +127,15 @@ class Context:
         path = f"{self.path}/{step.name}#{index}" if self.path else f"{step.name}#{index}"
         return Context(self.run, self, step, path, input)
 
+    def as_recorded(self, child: Step, index: int | str, codec: Codec, input: bytes) -> bytes:
+        """A child's input as the journal has it, if that is the same value. A set's order varies."""
+        past = (self.past or {}).get(f"{self.prefix}{child.name}#{index}")
+        if past is not None and past.input and past.input != input and len(past.input) == len(input):
+            with suppress(HarnessError):
+                if codec.load(past.input) == codec.load(input):
+                    return past.input
+        return input
+
     def keep(self, child: Step, output: Any) -> None:
         if child.kind == "agent" and child.codec.annotation is not str:
             self._outputs = (self._outputs or {}) | {child.name: output}
@@ -187,6 +206,8 @@ class Context:
         step, (value, data) = target.step, accept(target, input, self.run)
         path = f"{self.prefix}{step.name}#{index}"
         past = self.past.get(path) if self.past else None
+        if past is not None and past.input != data:
+            data = self.as_recorded(step, index, target.accepts, data)
         branches = self.branches = {} if self.branches is None else self.branches
         if (past is None or past.output is None) and (task := asyncio.current_task(self.run.host.loop)):
             branches[path] = task

@@ -91,7 +91,7 @@ async def perform(
     attempts = past.attempts if past else 0
 
     while True:
-        task = asyncio.current_task()
+        task = asyncio.current_task(run.host.loop)  # to find the loop would take a system call
         assert task is not None
         try:
             if refusal or hold or step.gates or ctx.effect != "read" or run.claimed_at or run.host.circuits:
