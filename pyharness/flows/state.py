@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from pyharness.errors import Unstorable, UsageError
 from pyharness.kernel.annotations import field_types, is_frozen, is_frozen_record, is_model
-from pyharness.kernel.codec import Codec, encode
+from pyharness.kernel.codec import MAX_VALUE, Codec, encode
 
 
 class Field(Codec):
@@ -43,6 +43,8 @@ class States(Codec):
 
     def store(self, value: Any, argument: Any) -> tuple[Any, bytes]:
         state, parts, changes = self.check({} if value is None else value), [], {}
+        if self.plain is not None and (data := self.plain.dump(state)) is not None and len(data) <= MAX_VALUE:
+            return state, data
         for field in self.fields:
             given = getattr(state, field.name)
             checked, data = field.store(given, None)

@@ -89,6 +89,8 @@ class Codec:
     def load(self, data: bytes) -> Any:
         if self.annotation is Any:
             return from_json(data)
+        if self.annotation in (str, int, bool) and type(value := from_json(data)) is self.annotation:
+            return value
         try:
             return self._adapter.validator.validate_json(b"[%b]" % data, by_name=True)[0]
         except ValidationError as error:

@@ -125,7 +125,9 @@ class Context:
 
     def child(self, step: Step, index: int | str, input: bytes | None) -> "Context":
         path = f"{self.path}/{step.name}#{index}" if self.path else f"{step.name}#{index}"
-        return Context(self.run, self, step, path, input)
+        child = object.__new__(Context)  # a call of the class would enter the interpreter anew
+        Context.__init__(child, self.run, self, step, path, input)
+        return child
 
     def as_recorded(self, child: Step, index: int | str, codec: Codec, input: bytes) -> bytes:
         """A child's input as the journal has it, if that is the same value. A set's order varies."""

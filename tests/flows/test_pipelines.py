@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator
 
 import pytest
 
+from examples.content import content, scripted
 from pyharness import Agent, Budget, Context, Default, Pipeline, Restart, ToolError, audit, errors
 from pyharness.cli import main
+from pyharness.testing import ScriptedEndpoint
 
 
 def pipeline(**options):
@@ -299,3 +301,11 @@ def test_compare_tables_outputs_scores_and_failures(compare):
 def test_compare_names_what_is_wrong_with_a_data_set(compare, data, message):
     status, out, err = compare(data)
     assert (status, out, message in err) == (2, "", True)
+
+
+@pytest.mark.parametrize(("confidence", "review"), [("0.6", "finished"), ("0.9", "skipped")])
+async def test_the_content_example_is_reviewed_when_confidence_is_low(harness, confidence, review):
+    with ScriptedEndpoint(lambda request: scripted(request).replace("0.6", confidence)) as server:
+        result = await harness.run(flow := content(server.endpoint), "tides")
+    assert statuses(flow, result)["review"] == review
+    assert ("the sun" in result.output["article"]) == (review == "finished")

@@ -131,3 +131,26 @@ impl<'a> Outcome<'a> {
             .map_err(|error| Error::Unstorable(format!("it is no change: {error}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_items_at_the_end_are_an_addition() {
+        let key = RandomState::new();
+        for (old, new, change) in [
+            ("[1]", "[1]", Change::Same),
+            ("[]", "[]", Change::Same),
+            ("[]", "[1]", Change::Add(b"1]")),
+            ("[1]", "[1,2]", Change::Add(b"2]")),
+            ("[1]", "[12]", Change::Set),
+            ("[1]", "[2,1]", Change::Set),
+            ("[[1]]", "[[1,2]]", Change::Set),
+            ("[1,2]", "[1]", Change::Set),
+        ] {
+            let (trace, found) = Trace::new(&key, old.as_bytes()).compare(&key, new.as_bytes(), true);
+            assert_eq!((found, trace.hash), (change, Trace::new(&key, new.as_bytes()).hash), "{old} {new}");
+        }
+    }
+}

@@ -17,6 +17,9 @@ use crate::journal::{Error, lock};
 pyo3::import_exception!(pyharness.errors, BudgetExceeded);
 pyo3::import_exception!(pyharness.errors, LoopDetected);
 
+/// Past this the field's own codec is asked, which refuses it.
+const MAX_VALUE: usize = 16 << 20;
+
 type Any<'py> = Bound<'py, PyAny>;
 type Declared = (String, Vec<String>, Option<u64>, Option<String>, bool);
 
@@ -38,6 +41,8 @@ struct Field {
 struct Slot {
     /// The value if it is frozen, a tuple of its items if they are, and otherwise its JSON.
     kept: Py<PyAny>,
+    /// The addresses of those items, which `kept` holds in place.
+    items: Vec<usize>,
     trace: Trace,
 }
 
@@ -45,7 +50,8 @@ impl Field {
     /// Leaves the value's JSON in `json`, and returns the value as its declared type has it.
     fn encode<'py>(&self, value: &Any<'py>, json: &mut Vec<u8>) -> PyResult<Any<'py>> {
         json.clear();
-        if self.plain.as_ref().is_some_and(|plain| plain.get().write(value, json).is_some()) {
+        let plain = self.plain.as_ref().is_some_and(|plain| plain.get().write(value, json).is_some());
+        if plain && json.len() <= MAX_VALUE {
             return Ok(value.clone());
         }
         let (value, data): (Any, Bound<PyBytes>) =
@@ -55,24 +61,33 @@ impl Field {
         Ok(value)
     }
 
-    fn slot(&self, value: &Any, json: &[u8], trace: Trace) -> Slot {
+    /// `known` has the addresses of the value's first items.
+    fn slot(&self, value: &Any, json: &[u8], trace: Trace, known: &[usize]) -> Slot {
         let kept = match value.cast::<PyList>() {
             _ if self.frozen => value.clone(),
             Ok(list) if self.frozen_items => list.to_tuple().into_any(),
             _ => PyBytes::new(value.py(), json).into_any(),
         };
-        Slot { kept: kept.unbind(), trace }
+        let mut items = Vec::new();
+        if let Some(all) = kept.cast::<PyTuple>().ok().filter(|_| self.frozen_items) {
+            items.reserve_exact(all.len());
+            items.extend_from_slice(known);
+            let rest = (known.len()..all.len()).filter_map(|at| all.get_borrowed_item(at).ok());
+            items.extend(rest.map(|item| item.as_ptr().addr()));
+        }
+        Slot { kept: kept.unbind(), items, trace }
     }
 
     /// How many items `value` had at `old`, if it still begins with those very objects.
     fn kept_items(&self, old: &Slot, value: &Any) -> Option<usize> {
-        let before = old.kept.bind(value.py()).cast_exact::<PyTuple>().ok().filter(|_| self.frozen_items)?;
-        let now = match self.frozen {
-            true => value.cast_exact::<PyTuple>().ok()?.clone(),
-            false => value.cast_exact::<PyList>().ok()?.to_tuple(),
+        let now = match (self.frozen_items, self.frozen) {
+            (true, true) => value.cast_exact::<PyTuple>().ok()?.clone(),
+            (true, false) => value.cast_exact::<PyList>().ok()?.to_tuple(),
+            (false, _) => return None,
         };
-        let mut pairs = before.iter_borrowed().zip(now.iter_borrowed());
-        (before.len() <= now.len() && pairs.all(|(a, b)| a.is(b))).then(|| before.len())
+        let mut pairs = now.iter_borrowed().zip(&old.items);
+        let same = old.items.len() <= now.len() && pairs.all(|(item, &at)| item.as_ptr().addr() == at);
+        same.then_some(old.items.len())
     }
 
     /// Writes what changed since `old`. Returns the value as its declared type has it, and its slot.
@@ -94,7 +109,7 @@ impl Field {
             let value =
                 if checked.is(&added) { value.clone() } else { items.get_slice(0, count)?.add(checked)? };
             writer.add(&self.key, &json[1..]);
-            let slot = self.slot(&value, b"", old.trace.extended(&json[1..]));
+            let slot = self.slot(&value, b"", old.trace.extended(&json[1..]), &old.items);
             return Ok((value, slot));
         }
         let value = self.encode(value, json)?;
@@ -104,14 +119,14 @@ impl Field {
             Change::Set => writer.set(&self.key, json),
             Change::Add(items) => writer.add(&self.key, items),
         }
-        let slot = self.slot(&value, json, trace);
+        let slot = self.slot(&value, json, trace, &[]);
         Ok((value, slot))
     }
 }
 
 impl Slot {
     fn copy(&self, py: Python<'_>) -> Slot {
-        Slot { kept: self.kept.clone_ref(py), trace: self.trace.clone() }
+        Slot { kept: self.kept.clone_ref(py), items: self.items.clone(), trace: self.trace.clone() }
     }
 }
 
@@ -150,9 +165,8 @@ impl Machine {
     fn begin(this: &Bound<'_, Machine>, state: &Any) -> PyResult<Position> {
         let (machine, mut json, mut slots) = (this.get(), Vec::new(), Vec::new());
         for field in &machine.fields {
-            let value = state.getattr(&field.name)?;
-            field.encode(&value, &mut json)?;
-            slots.push(field.slot(&value, &json, Trace::new(&machine.key, &json)));
+            let value = field.encode(&state.getattr(&field.name)?, &mut json)?;
+            slots.push(field.slot(&value, &json, Trace::new(&machine.key, &json), &[]));
         }
         Ok(Position {
             run: Arc::new((this.clone().unbind(), Mutex::new(Walk::new(&machine.table)))),
@@ -170,7 +184,7 @@ impl Machine {
         if !state.get_type().is(&self.class) {
             self.states.call_method1(py, intern!(py, "refuse"), (&state,))?;
         }
-        let (mut writer, mut json, mut coerced) = (Writer::default(), Vec::new(), Vec::new());
+        let (mut writer, mut json, mut coerced) = (Writer::default(), Vec::with_capacity(512), Vec::new());
         let mut slots = Vec::with_capacity(self.fields.len());
         for (field, old) in self.fields.iter().zip(&from.slots) {
             let value = state.getattr(&field.name)?;
@@ -202,7 +216,7 @@ impl Machine {
             let (value, slot);
             if let Some(json) = set.remove(field.key.as_str()).map(|json| json.get().as_bytes()) {
                 value = load(json)?;
-                slot = field.slot(&value, json, Trace::new(&self.key, json));
+                slot = field.slot(&value, json, Trace::new(&self.key, json), &[]);
             } else if let Some(json) = add.remove(field.key.as_str()).filter(|_| field.grows) {
                 let (json, before) = (json.get().as_bytes(), state.getattr(&field.name)?);
                 value = if json[0] == b'[' { before.add(load(json)?) } else { before.bitor(load(json)?) }?;
@@ -210,7 +224,7 @@ impl Machine {
                     Ok([start @ .., _]) if start.len() > 1 => [start, b",", &json[1..]].concat(),
                     _ => json.into(),
                 };
-                slot = field.slot(&value, &whole, old.trace.extended(&json[1..]));
+                slot = field.slot(&value, &whole, old.trace.extended(&json[1..]), &[]);
             } else {
                 slots.push(old.copy(py));
                 continue;

@@ -122,7 +122,9 @@ fn joined<T>(
 ) -> Option<()> {
     out.push(brackets[0]);
     for (position, item) in items.enumerate() {
-        out.extend_from_slice(if position > 0 { b"," } else { b"" });
+        if position > 0 {
+            out.push(b',');
+        }
         write(item, out)?;
         (out.len() <= crate::journal::event::MAX_PAYLOAD).then_some(())?;
     }
