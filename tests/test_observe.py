@@ -277,10 +277,14 @@ async def test_names_made_at_run_time_cannot_grow_the_page_without_bound():
 async def test_events_too_large_to_observe_are_counted_and_spoil_no_other_run():
     metrics = Metrics()
     async with Harness(":memory:", observers=[metrics]) as harness:
-        await harness.run(echo, "x" * (33 << 20))
+        run = harness.start(echo, "x")
+        await run
+        journal = await harness.store.claim(run.run_id)
+        journal.append("heard", "run", "", b'{"text":"%b"}' % (b"x" * (33 << 20)))
+        await harness.store.flush(journal, release=True)
         await harness.run(lookup, "1")
         page = await metrics.render()
-    assert total(page, "pyharness_unobserved_segments_total") > 0
+    assert total(page, "pyharness_unobserved_segments_total") == 1
     assert total(page, RUNS, name="lookup") == total(page, STEPS, name="lookup") == 1
 
 
