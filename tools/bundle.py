@@ -33,6 +33,8 @@ _TOP = [
     "tools/python.sh",
 ]
 _SOURCE = ["Cargo.lock", "Cargo.toml", "README.md", "pyharness", "pyproject.toml", "rust_core", "tests"]
+# What an extra needs that is pure Python but was published with no wheel.
+_TO_BUILD = {"pipecat": ["docopt==0.6.2"]}
 _USE_VENDORED_CRATES = """\
 [source.crates-io]
 replace-with = "bundled"
@@ -142,6 +144,9 @@ def main() -> None:
     shutil.copytree(ROOT / "tools/top", top)
     copy(_TOP, top)
     add_sources(top / "source")
+    if unbuilt := [pin for extra in options.extra for pin in _TO_BUILD.get(extra, [])]:
+        pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps"]
+        subprocess.run([*pip, "--wheel-dir", top / "wheels", *unbuilt], check=True)
     add_dependencies(top, requirements, [Target(python, machine) for python in options.python])
     if not options.no_wheel:
         add_wheel(top, machine)

@@ -112,16 +112,17 @@ def closure(requirements: list[str], wheels: list[Wheel], target: Target) -> tup
 
 def download(requirements: list[str], target: Target, into: Path, like: Iterable[Wheel] = ()) -> list[Wheel]:
     """Put all that the requirements need in a folder, keeping to the versions of the wheels in `like`."""
+    into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         pins = Path(scratch, "constraints.txt")
         pins.write_text("".join(f"{wheel.name}=={wheel.version}\n" for wheel in like))
         pip = [sys.executable, "-c", _PIP_WITH_MARKERS.format(target.markers())]
         options = ["--quiet", "--dest", scratch, "--constraint", str(pins), *target.pip_options()]
+        options += ["--find-links", str(into)]  # For what had to be built.
         subprocess.run([*pip, "download", *options, *requirements], check=True)
         needed, unmet = closure(requirements, wheels_in(Path(scratch)), target)
         if unmet:
             raise SystemExit(f"pip did not download {', '.join(unmet)} for {target}")
-        into.mkdir(parents=True, exist_ok=True)
         return [Wheel.read(Path(shutil.copy(wheel.path, into))) for wheel in needed]
 
 
@@ -141,9 +142,11 @@ def drift(requirements: list[str], folder: Path = VENDOR) -> list[str]:
 
 
 def refresh() -> None:
-    wheels = download(pyproject()["project"]["dependencies"], VENDORED, VENDOR)
-    for stale in set(VENDOR.glob("*.whl")) - {wheel.path for wheel in wheels}:
-        stale.unlink()
+    with tempfile.TemporaryDirectory() as scratch:
+        fresh = download(pyproject()["project"]["dependencies"], VENDORED, Path(scratch))
+        for stale in VENDOR.glob("*.whl"):
+            stale.unlink()
+        wheels = [Wheel.read(Path(shutil.copy(wheel.path, VENDOR))) for wheel in fresh]
     (VENDOR / "requirements.txt").write_text(pinned(wheels))
     print(f"vendor/ holds {len(wheels)} wheels")
 
