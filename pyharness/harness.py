@@ -247,8 +247,8 @@ class Harness:
         try:
             for run in self._live.values():
                 run._run.stop("paused")
-            for task in host.chores:
-                task.cancel()
+            for chore in host.chores:
+                chore.cancel()
             if host.tasks and (late := (await asyncio.wait(host.tasks, timeout=timeout))[1]):
                 log.warning("closed with %d writes in flight: their outcomes are unknown", len(late))
                 for task in late:

@@ -8,7 +8,7 @@ import pytest
 from pyharness import Agent, Harness, ToolCall, tool
 from pyharness.kernel import sessions
 from pyharness.testing import Call, Stall
-from tests.voice import Booking, first_text, transcript, until
+from tests.voice import Booking, first_text, transcript
 
 
 async def test_cancel_closes_the_stream_and_the_next_turn_sees_what_was_said(harness, server):
@@ -83,7 +83,8 @@ async def test_a_write_past_its_grace_is_in_progress_until_its_outcome_comes(
     @tool(effect="read")
     async def check() -> str:
         booking.may_finish.set()
-        await until(lambda: not harness._host.writes)
+        while b'"booked"' not in (await harness.store.read([run.run_id]))[0]:
+            await asyncio.sleep(0.002)
         return "checked"
 
     server.add(Call("book"), Call("check"), "It is booked.")

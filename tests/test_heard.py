@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from pyharness import Agent, Harness
+from pyharness import Agent, Harness, HarnessError
 from pyharness.testing import Call, Stall
 from tests.voice import Booking, first_text, transcript
 
@@ -48,6 +48,27 @@ async def test_a_turn_waits_for_a_report_that_was_begun_before_it(harness, serve
     report = asyncio.create_task(run.heard("One,"))
     assert await history(harness, server) == ["user: Count", "assistant: One,", "user: Next"]
     await report
+
+
+async def test_closing_waits_for_a_report_that_has_begun(db, harness, server):
+    server.add("One, two, three.")
+    async with Harness(db) as closing:
+        run = closing.start(Agent("host", server.endpoint), "Count", session="call")
+        await run
+        report = asyncio.create_task(run.heard("One,"))
+        await asyncio.sleep(0)
+    await report
+    assert (await history(harness, server))[1] == "assistant: One,"
+
+
+async def test_a_report_adds_nothing_to_an_erased_session(db, harness, server):
+    server.add("One, two, three.")
+    run = harness.start(Agent("host", server.endpoint), "Count", session="call")
+    await run
+    await harness.store.erase(session="call")
+    with pytest.raises(HarnessError, match="erased"):
+        await run.heard("One, two")
+    assert b"One, two" not in (await harness.store.read([run.run_id]))[0]
 
 
 async def test_a_report_may_come_after_later_turns(harness, server):

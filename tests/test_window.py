@@ -22,8 +22,8 @@ def size(request):
     return len(json.dumps(request["messages"], separators=(",", ":")))
 
 
-def summarised(harness):
-    return until(lambda: not harness._host.chores)
+def idle():
+    return len(asyncio.all_tasks()) == 1
 
 
 async def test_no_window_parts_a_call_from_its_result():
@@ -68,7 +68,7 @@ async def test_every_message_is_in_the_request_or_in_its_summary(db, late_report
             async with Harness(db) as harness:
                 for number in range(first, first + 20):
                     results.append(await harness.run(agent, f"#{number} {said(number)}", session="call"))
-                    await summarised(harness)
+                    await until(idle)
                     if late_report and number >= 15:
                         await harness.heard(results[number - 15].run_id, "")
     for count, request in enumerate(server.requests, 1):
@@ -88,7 +88,7 @@ async def test_a_slow_summary_delays_no_turn_and_leaves_nothing_to_resume(db):
             for number in range(6):
                 assert (await harness.run(agent, said(number), session="call")).output == "Noted."
                 if len(scribe.requests) < 2:
-                    await until(lambda: not harness._host.chores or len(scribe.requests) == 2)
+                    await until(lambda: idle() or len(scribe.requests) == 2)
         await scribe.wait_for_disconnects(1)
     assert len(asyncio.all_tasks()) == 1
     async with Harness(db) as harness:
@@ -101,7 +101,7 @@ async def test_a_long_history_is_summarised_a_window_at_a_time(harness):
             await harness.run(Agent("host", server.endpoint), said(number), session="call")
         agent = Agent("host", server.endpoint, window=300, summarise=scribe.endpoint)
         await harness.run(agent, "Hi", session="call")
-        await summarised(harness)
+        await until(idle)
     assert 500 < len(scribe.requests[0]["messages"][-1]["content"]) <= 900
 
 

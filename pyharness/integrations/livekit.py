@@ -27,7 +27,7 @@ __all__ = ["HarnessAgent"]
 _CHANGES: Any = ("conversation_item_added", "user_state_changed", "agent_state_changed")
 
 
-class _NoModel(llm.LLM):
+class _NoModel(llm.LLM[Any]):
     """LiveKit calls `llm_node` only for an agent that has a model."""
 
     def chat(self, **options: Any) -> NoReturn:

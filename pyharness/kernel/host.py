@@ -51,7 +51,7 @@ class Host:
         self.client = Client()
         self.circuits = Circuits()
         self.threads = ThreadPoolExecutor(MAX_THREADS, "pyharness-step")
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.tasks: set[asyncio.Future[Any]] = set()
         self.chores: set[asyncio.Task[Any]] = set()  # those of them that closing cancels
         self.writes: dict[str, dict[asyncio.Task[Any], str]] = {}  # in flight: by run, with their paths
         self.executing: dict[str, Execution] = {}  # by generated id
@@ -108,6 +108,8 @@ class Host:
     async def amending(self, run: str, session: str | None, *, steal: bool = False) -> AsyncIterator[Journal]:
         """A run's journal, to add to outside its execution. What is added is stored on the way out."""
         cached = None if session is None else self.sessions.take(session)
+        stored = self.loop.create_future()
+        self.tasks.add(stored)  # so that closing waits for it
         try:
             async with cached.noting() if cached else nullcontext():
                 journal = await self.acquire(run, steal=steal)
@@ -118,5 +120,7 @@ class Host:
                 finally:
                     await self.release(journal)
         finally:
+            self.tasks.discard(stored)
+            stored.cancel()
             if cached is not None:
                 self.sessions.give_back(cached)

@@ -190,28 +190,31 @@ class Session:
         return any(step.state == "started" for run in self._elsewhere for step in self.turns[run].open_steps)
 
     async def sync(self) -> None:
-        first, version, changed = await self._store.session(self.name, self._version)
-        if self.first is not None and first != self.first:
-            self.forget()
-            first, version, changed = await self._store.session(self.name, 0)
-        turns = self.turns
-        stale = {info.id: info for info in changed if not turns or self._is_news(info)}
-        lapsed = {run for run, expires in self._expiring.items() if expires < time()}
-        for run in (self._elsewhere | lapsed) - stale.keys():
-            info = await self._store.find(run)
-            if info is not None and not info.live:
-                stale[run] = info
+        while True:
+            turns, expected = self.turns, self.first
+            first, version, changed = await self._store.session(self.name, self._version)
+            if expected is not None and first != expected and self.turns is turns:
+                self.forget()
+            stale = {info.id: info for info in changed if not turns or self._is_news(info)}
+            lapsed = {run for run, expires in self._expiring.items() if expires < time()}
+            for run in (self._elsewhere | lapsed) - stale.keys():
+                info = await self._store.find(run)
+                if info is not None and not info.live:
+                    stale[run] = info
+            records = await self._store.read(list(stale)) if stale else []
+            if self.turns is turns:  # or they were forgotten, and what has changed is not enough
+                break
         if stale:
-            await self._load(stale)
-        self.first, self._version = first, version
+            self._load(stale, records)
+        self.first, self._version = first or self.first, version
 
     def _is_news(self, info: RunInfo) -> bool:
         known = self.turns.get(info.id)
         return known is None or (known.events < info.events and info.id not in self._owned)
 
-    async def _load(self, stale: dict[str, RunInfo]) -> None:
+    def _load(self, stale: dict[str, RunInfo], records: list[bytes]) -> None:
         live = [info.live for info in stale.values()]
-        self._put(map(read_run, await self._store.read(list(stale)), live, stale))
+        self._put(map(read_run, records, live, stale))
         self.position = max(self.position, *[info.position or 0 for info in stale.values()])
         self._elsewhere.difference_update(stale)
         self._elsewhere.update(run for run in compress(stale, live) if run not in self._owned)

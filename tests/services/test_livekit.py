@@ -10,7 +10,7 @@ from livekit import rtc
 from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, AgentSession, stt, tts
 from livekit.agents.voice import io
 
-from pyharness import Agent
+from pyharness import Agent, Harness
 from pyharness.integrations.livekit import HarnessAgent
 from pyharness.testing import Call, Fail, Stall
 from tests.services.offline import offline  # noqa: F401
@@ -182,18 +182,17 @@ async def test_a_preemptive_generation_that_is_dropped_leaves_nothing(dial, serv
     assert (await call.results.get()).output == "All right."
 
 
-async def test_a_preemptive_generation_that_is_kept_is_not_requested_again(dial, server, harness):
-    booking = Booking()
-    server.add(Call("book"), "Booked.")
-    call = await dial(booking.tool)
+async def test_a_preemptive_generation_that_is_kept_is_not_requested_again(dial, server):
+    look, booking = Booking(name="look", effect="read"), Booking()
+    server.add([Call("look"), Call("book")], "Booked.")
+    call = await dial(look.tool, booking.tool)
     call.ears.begin("book a table")
-    await server.wait_for_requests(1)
-    while not any(b'"finished","model"' in journal.data() for journal in harness._host.journals.values()):
-        await asyncio.sleep(0.002)
+    await look.begun.wait()
+    await asyncio.sleep(0.05)  # time for a write that did not wait
     assert booking.count == 0
     call.ears.end("Book a table.")
     assert await listening(call, 1) == ["Booked."]
-    assert (booking.count, len(server.requests)) == (1, 2)
+    assert (look.count, booking.count, len(server.requests)) == (1, 1, 2)
 
 
 @pytest.mark.parametrize("heard", ["Shall I book for", ""])
@@ -241,6 +240,19 @@ async def test_hanging_up_closes_the_stream(dial, server):
     await call.session.aclose()
     await server.wait_for_disconnects(1)
     assert (await call.results.get()).status == "terminated"
+
+
+async def test_what_was_played_before_a_hang_up_is_recorded(dial, server, harness, db):
+    server.add("That comes to ninety euros.")
+    call = await dial()
+    call.speaker.sticks_after = "That comes"
+    call.ears.say("How much?")
+    result = await call.results.get()
+    await until(lambda: call.speaker.playing)
+    await call.session.aclose()
+    await harness.aclose()
+    async with Harness(db) as reopened:
+        assert b'{"text":"That comes"}' in (await reopened.store.read([result.run_id]))[0]
 
 
 async def test_the_example_answers(harness, server):

@@ -80,9 +80,12 @@ impl Reader<'_> {
                 (SELECT id FROM runs WHERE session = ?1 AND position IS NOT NULL ORDER BY position LIMIT 1),
                 (SELECT ifnull(max(version), 0) FROM runs WHERE session = ?1 AND position IS NOT NULL)";
             let (first, version) = select(self.db, sql, [name])?.remove(0);
-            let clause = "INDEXED BY runs_by_version
-                          WHERE session = ?1 AND position IS NOT NULL AND version > ?2 ORDER BY position";
-            Ok((first, version, if version > since { self.rows(clause, (name, since))? } else { Vec::new() }))
+            let clause =
+                "INDEXED BY runs_by_version WHERE session = ?1 AND position IS NOT NULL AND version > ?2";
+            let mut changed = if version > since { self.rows(clause, (name, since))? } else { Vec::new() };
+            // They come nearly in order, and SQLite's sorter would copy every column twice.
+            changed.sort_by_key(|held| held.row.position);
+            Ok((first, version, changed))
         })
     }
 
