@@ -63,3 +63,12 @@ def test_a_data_set_with_no_case_is_refused(cli, db, tmp_path):
     done = cli("dataset", db, "cases.jsonl", "--name", "other")
     assert done.returncode == 2 and "no completed run" in done.stderr
     assert not (tmp_path / "cases.jsonl").exists()
+
+
+def test_compare_reads_the_data_set(cli, server, db):
+    assert cli("dataset", db, "cases.jsonl").returncode == 0
+    server.add("One", "Other", "Two", "Two")
+    done = cli("compare", "shop:kind", "shop:brief", "cases.jsonl", "--json", server=server)
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(row["id"], row["a"]["score"], row["b"]["score"]) for row in rows] == [("a", 1, 0), ("b", 1, 1)]
+    assert server.requests[-2]["messages"] == server.requests[1]["messages"]

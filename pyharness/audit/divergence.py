@@ -25,9 +25,9 @@ class Divergence:
             ("…" if start else "") + side[start : start + _SHOWN] + ("…" if side[start + _SHOWN :] else "")
             for side in (self.recorded, self.current)
         )
-        where = f"at {self.step}" if self.step else "at its end"
+        where = f" at {self.step}," if self.step else ""
         sides = f"  recorded: {recorded}\n  current:  {current}"
-        return f"run {self.run_id} diverges {where}, in its {self.what}\n{sides}"
+        return f"run {self.run_id} diverges{where} in its {self.what}\n{sides}"
 
 
 def shown(value: Any) -> str:
