@@ -26,7 +26,7 @@ pub struct Outbox {
 struct Queue {
     journals: Vec<Arc<Journal>>,
     urgent: bool,
-    /// The writer found nothing for a while, and sleeps with no time-out.
+    /// The writer found nothing for a while, and sleeps until it is woken.
     parked: bool,
 }
 
@@ -63,9 +63,9 @@ impl Outbox {
         Ok(())
     }
 
-    /// Blocks until a commit is due. While runs are at work the writer looks by itself every `LINGER`,
-    /// so an append does not pay for waking it.
-    pub fn wait(&self) {
+    /// Blocks until a commit is due, or nothing has happened for `idle`. While runs are at work the writer
+    /// looks by itself every `LINGER`, so an append does not pay for waking it.
+    pub fn wait(&self, idle: Duration) {
         let mut queue = lock(&self.queue);
         loop {
             let woken = self.stirred.wait_timeout_while(queue, LINGER, |queue| !queue.urgent);
@@ -74,8 +74,11 @@ impl Outbox {
                 return;
             }
             queue.parked = true;
-            queue =
-                self.stirred.wait_while(queue, |queue| queue.parked).unwrap_or_else(PoisonError::into_inner);
+            let woken = self.stirred.wait_timeout_while(queue, idle, |queue| queue.parked);
+            queue = woken.unwrap_or_else(PoisonError::into_inner).0;
+            if std::mem::take(&mut queue.parked) {
+                return;
+            }
         }
     }
 

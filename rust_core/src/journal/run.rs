@@ -176,6 +176,27 @@ impl Journal {
         Ok(seq)
     }
 
+    /// After a conflict over the turn that it joined as it opened: back to its opening event, to join again.
+    pub fn unjoin(&self) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        if state.stored > 1 || state.released || !matches!(state.outcome, Some(Err(Error::Conflict(_)))) {
+            return Err(Error::Usage(format!("run {} has lost no turn", self.id)));
+        }
+        state.data.truncate(memchr::memchr(b'\n', &state.data).map_or(0, |end| end + 1));
+        state.chain = Chain::new(&self.id);
+        for opening in event::read(&state.data) {
+            state.chain.follow(&opening?).map_err(Error::Broken)?;
+        }
+        state.taken = (state.data.len() * state.stored as usize, state.stored);
+        (state.status, state.row.position, state.outcome) = (Status::Initializing, None, None);
+        Ok(())
+    }
+
+    /// Gives the run up with the next commit. It takes no lock in a forked child, where one may be stuck.
+    pub fn abandon(self: &Arc<Self>) {
+        let _ = self.outbox.check_open().and_then(|()| self.flush(true, None));
+    }
+
     fn write(self: &Arc<Self>, state: &mut State, entry: &Entry) -> Result<u64> {
         if let Some(Err(error)) = &state.outcome {
             return Err(error.clone());

@@ -116,6 +116,10 @@ impl Journal {
         Ok(self.0.join(position, steal)?)
     }
 
+    fn unjoin(&self) -> PyResult<()> {
+        Ok(self.0.unjoin()?)
+    }
+
     fn data<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
         self.0.with_data(|data| PyBytes::new(py, data))
     }
@@ -133,7 +137,7 @@ impl Journal {
 /// Nobody can add to a journal that is gone, so its run is given up with the next commit.
 impl Drop for Journal {
     fn drop(&mut self) {
-        let _ = self.0.flush(true, None);
+        self.0.abandon();
     }
 }
 

@@ -7,6 +7,7 @@ mod cycles;
 mod flows;
 mod journal;
 mod observe;
+mod outbox;
 mod plain;
 mod record;
 mod store;
@@ -27,6 +28,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     stream::register(module)?;
     journal::register(module)?;
     store::register(module)?;
+    outbox::register(module)?;
     audit::register(module)?;
     Ok(())
 }

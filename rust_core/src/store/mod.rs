@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rusqlite::Connection;
 
@@ -164,7 +165,7 @@ impl Store {
         self.stopping.store(false, Ordering::SeqCst);
         let started = thread::Builder::new().name(WRITER.into()).spawn(move || {
             while !store.stopping.load(Ordering::SeqCst) {
-                store.outbox.wait();
+                store.outbox.wait(Duration::MAX);
                 let _ = store.commit();
             }
         });
