@@ -17,12 +17,15 @@ from pyharness._core import Journal, RunInfo, Sqlite, Tap
 from pyharness.errors import StoreError
 from pyharness.journal import erasure, flush
 from pyharness.journal.keys import Key, signer_for
+from pyharness.journal.store import feed
 
 T = TypeVar("T")
 
 
 class SqliteStore:
     """A `Store` in one file, or in memory if `path` is ":memory:"."""
+
+    remote = False
 
     def __init__(self, path: str | os.PathLike[str], *, key: Key | None = None, create: bool = True) -> None:
         memory = os.fspath(path) == ":memory:"
@@ -103,21 +106,11 @@ class SqliteStore:
     async def dump(
         self, sink: Callable[[bytes], None], *, session: str | None = None, run: str | None = None
     ) -> None:
-        cancelled = threading.Event()
-
-        def give(page: bytes) -> None:
-            if cancelled.is_set():
-                raise asyncio.CancelledError
-            sink(page)
-
-        def locked() -> None:
+        def locked(give: Callable[[bytes], None]) -> None:
             with self._dumping:
                 self._db.dump((session, run), give)
 
-        try:
-            await asyncio.to_thread(locked)
-        finally:
-            cancelled.set()
+        await feed(locked, sink)
 
     async def load(self, runs: Sequence[bytes]) -> int:
         return await self._write(Sqlite.load, runs)

@@ -4,6 +4,8 @@ A run has one owner, who holds its `Journal`. Appends cost no I/O: the store's w
 order, within about 50 ms, and checks in the same transaction that the owner has not been replaced.
 """
 
+import asyncio
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Protocol
@@ -12,6 +14,8 @@ from pyharness._core import Journal, RunInfo, Tap
 
 
 class Store(Protocol):
+    remote: bool  # workers race for its sessions, so a run makes sure of its turn before it begins
+
     def begin(self, alias: str | None, session: str | None) -> Journal:
         """Start the journal of a new run, with a generated id and no I/O.
 
@@ -29,7 +33,7 @@ class Store(Protocol):
         """Return when all appended so far is stored. `release` gives up the run in the same commit."""
 
     async def find(self, run_id: str) -> RunInfo | None:
-        """Look a run up by its generated id or its alias."""
+        """Look a run up by its generated id or its alias. This and `session` answer in the order asked."""
 
     async def read(self, runs: Sequence[str]) -> list[bytes]:
         """The stored events of each run."""
@@ -84,3 +88,18 @@ class Store(Protocol):
 
     async def close(self) -> None:
         """Store what is left, and give up every run."""
+
+
+async def feed(work: Callable[[Callable[[bytes], None]], None], sink: Callable[[bytes], None]) -> None:
+    """Run `work` in a thread, giving its pages to `sink`. Cancelling stops it at the next page."""
+    cancelled = threading.Event()
+
+    def give(page: bytes) -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        sink(page)
+
+    try:
+        await asyncio.to_thread(work, give)
+    finally:
+        cancelled.set()

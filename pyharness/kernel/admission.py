@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from pyharness._core import StepRecord, read_steps
-from pyharness.errors import Blocked, DuplicateWrite, HarnessError, Rejected, ToolError
+from pyharness.errors import Blocked, Conflict, DuplicateWrite, HarnessError, Rejected, ToolError
 from pyharness.kernel.codec import encode
 from pyharness.kernel.execution import Waiting
 from pyharness.kernel.failures import as_error
+from pyharness.kernel.host import Host
 from pyharness.kernel.recall import mismatch
 
 if TYPE_CHECKING:
@@ -163,13 +164,23 @@ async def _reserve(ctx: "Context", key: str) -> None:
         other, (path, _, since) = holder[0], holder[1].rpartition("@")
         if (other, path) == (run.journal.id, ctx.path):
             continue
-        live = (await host.find(other)).live
+        live = (await host.find(other)).live or not await _fence(host, other)
         step = read_steps(await host.read(other), live).get(path[: path.rfind("/") + 1], {}).get(path)
         began = step is not None and step.opened >= int(since)
         if not (step.writes and step.state in ("failed", "not_happened") if step and began else not live):
             done = "has been done" if step and step.state in ("finished", "happened") else "has been begun"
             raise DuplicateWrite(f"{ctx.step.name} {done} for this already, so it was not run again")
     ctx.once = key
+
+
+async def _fence(host: Host, run: str) -> bool:
+    """Whether a run that seemed to have no owner is now sure to have none. A remote one can come back."""
+    if host.store.remote:
+        try:
+            await host.store.flush(await host.store.claim(run), release=True)
+        except Conflict:
+            return False
+    return True
 
 
 _NONE = Gates()

@@ -37,7 +37,7 @@ class Driver:
         run.task = asyncio.current_task()
         run.start_clock()
         try:
-            stored = await self._find() if self.request.alias is not None else None
+            stored = await self._find() if self.request.alias is not None or run.host.store.remote else None
             if stored is None:
                 await self._begin()
             elif not await reopen(run, self.request, stored):
@@ -56,7 +56,11 @@ class Driver:
 
     async def _find(self) -> RunInfo | None:
         host, alias = self.run.host, self.request.alias or ""
-        return await (host.find(alias) if self.request.input is None else host.store.find(alias))
+        if self.request.input is None:
+            return await host.find(alias)
+        if host.store.remote:
+            return await opening.unstoppable(self.run, opening.find_in_order(self.run, self.request))
+        return await host.store.find(alias)
 
     async def _begin(self) -> None:
         run, request = self.run, self.request
@@ -70,6 +74,8 @@ class Driver:
             speculation.begin()
         else:
             opening.join_session(run, request.on_busy)
+            if run.session is not None and run.host.store.remote:
+                await opening.unstoppable(run, opening.secure_turn(run, run.session, request.on_busy))
         opening.record_running(run, {})
 
     async def _execute(self) -> tuple[Ending, Any]:

@@ -61,6 +61,7 @@ class Session:
         self.summarising = False
         self._line: list[Execution] = []  # the foreground run, and those that wait behind it
         self._notes, self._noting = 0, asyncio.Lock()
+        self.arriving = asyncio.Lock()  # keeps messages in order while a remote store looks their ids up
         self._waiters: dict[Execution | None, asyncio.Future[None]] = {}
         self.forget()
 
@@ -207,6 +208,10 @@ class Session:
         if stale:
             self._load(stale, records)
         self.first, self._version = first or self.first, version
+
+    def has_rival(self, position: int) -> bool:
+        """Whether another process has taken this turn, or holds a run of the session."""
+        return self.position >= position or bool(self._elsewhere)
 
     def _is_news(self, info: RunInfo) -> bool:
         known = self.turns.get(info.id)
