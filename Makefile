@@ -71,6 +71,9 @@ test-live: build
 SERVICES ?= .venv-services
 EXTRAS ?=
 TESTS ?= tests/services
+# These run again with PostgreSQL as their store, unless TESTS names others.
+ON_POSTGRESQL ?= $(if $(filter tests/services,$(TESTS)),tests/safety/test_decisions.py tests/safety/test_resume.py \
+	$(patsubst %,tests/test_%.py,store audit sessions speculation heard following fork))
 
 $(SERVICES)/.ready: pyproject.toml
 	$(call environment,$(SERVICES),services)
@@ -84,3 +87,9 @@ test-services: build chromium $(SERVICES)/.ready
 	$(SERVICES)/bin/python -m tools.extras $(EXTRAS)
 	$(SERVICES)/bin/mypy --cache-dir $(SERVICES)/mypy
 	$(SERVICES)/bin/pytest -q $(TESTS) $(ARGS)
+	$(if $(ON_POSTGRESQL),$(SERVICES)/bin/pytest -q --postgresql $(ON_POSTGRESQL) $(ARGS))
+
+.PHONY: bench-postgresql
+bench-postgresql: build $(SERVICES)/.ready
+	$(SERVICES)/bin/python -m tools.extras postgres
+	$(SERVICES)/bin/python -m benchmarks --only postgresql --contenders pyharness,langgraph --seconds 5 $(ARGS)

@@ -14,21 +14,22 @@ from typing import Any
 from . import chart, report
 from .contenders import CONTENDERS, Contender
 from .measure import Samples
-from .workloads import SERVER, WORKLOADS, Workload
+from .workloads import POSTGRESQL, SERVER, WORKLOADS, Workload
 
 ROOT = Path(__file__).parent.parent
 
 
 def select(start: str) -> list[Workload]:
     """The workload of that name, or else all whose names start so."""
-    named = [workload for workload in WORKLOADS if workload.name == start]
-    return named or [workload for workload in WORKLOADS if workload.name.startswith(start)]
+    among = POSTGRESQL if start.startswith("postgresql") else WORKLOADS
+    named = [workload for workload in among if workload.name == start]
+    return named or [workload for workload in among if workload.name.startswith(start)]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    names = ", ".join(workload.name for workload in WORKLOADS)
+    names = ", ".join(workload.name for workload in WORKLOADS + POSTGRESQL)
     add("--only", default="", help=f"workloads, or the starts of their names: {names}")
     add("--contenders", default="pyharness", help=f"all, or some of: {', '.join(report.TITLES)}")
     add("--seconds", type=float, default=1, help="how long to sample each timed workload (default: 1)")
@@ -107,7 +108,7 @@ def main() -> int:
     text = report.markdown(results)
     print(text)
     publishing = options.publish and not results["failures"]
-    name = "server" if options.base_url else "results"
+    name = "server" if options.base_url else "postgresql" if options.only == "postgresql" else "results"
     folder = ROOT / "docs/benchmarks" if publishing else options.out
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")

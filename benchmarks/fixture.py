@@ -100,6 +100,7 @@ class RallySetup:
     start: State  # If it has messages, each step appends one of NOTES.
     file: Path | None = None
     synced: bool = False  # Whether a step must wait until what came before it is on disk.
+    database: str | None = None  # A PostgreSQL URL, in place of the file.
 
 
 # Runs two nodes in ping-pong for STEPS steps, and gives the final state.

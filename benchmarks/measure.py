@@ -189,7 +189,11 @@ async def transition(bench: Bench, *, messages: int = 0, synced: bool = False) -
     setup = RallySetup(
         State.of(0, fixture.history(messages)), bench.folder / "runs.db" if synced else None, synced
     )
-    clock = time.monotonic if synced else time.process_time  # A wait for the disk takes no CPU.
+    return await time_rally(bench, setup)
+
+
+async def time_rally(bench: Bench, setup: RallySetup) -> Samples:
+    clock = time.monotonic if setup.synced else time.process_time  # A wait for the disk takes no CPU.
     samples = []
     async with bench.contender.rally(setup) as play:
         for counts in bench.rounds():

@@ -155,6 +155,23 @@ WORKLOADS = [
     ),
 ]
 
+# Run only when they are named, as they need PostgreSQL and psycopg.
+POSTGRESQL = [
+    Workload(
+        "postgresql-write",
+        "postgresql.transition",
+        [Figure("Write transition, synced to PostgreSQL", "µs", 3)],
+        needs="rally on PostgreSQL",
+    ),
+    Workload(
+        "postgresql-workers",
+        "postgresql.workers",
+        [Figure(f"Runs on PostgreSQL, workers: {count}", "a second", at_least=0) for count in (1, 2, 4)],
+        {"counts": (1, 2, 4)},
+        needs=None,
+    ),
+]
+
 # Run in place of the others when a real server is named.
 SERVER = Workload(
     "server",
@@ -162,4 +179,4 @@ SERVER = Workload(
     [Figure("CPU a streamed answer, real server", "µs"), Figure("First token, real server", "ms")],
 )
 
-BY_NAME = {workload.name: workload for workload in [*WORKLOADS, SERVER]}
+BY_NAME = {workload.name: workload for workload in [*WORKLOADS, *POSTGRESQL, SERVER]}

@@ -281,6 +281,7 @@ async def test_a_result_that_cannot_be_stored_is_an_error_and_its_write_is_not_r
     assert len(result.record) < 10_000
 
 
+@pytest.mark.sqlite
 async def test_the_api_key_reaches_no_journal_log_or_repr(harness, db, caplog):
     caplog.set_level(logging.DEBUG)
     with ScriptedEndpoint(["Hello.", Fail(401, "bad key sk-abc123")]) as server:

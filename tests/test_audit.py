@@ -30,15 +30,16 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-async def store(folder):
-    store = open_store(DB, key=KEY)
+async def store(folder, db):
+    store = open_store(db, key=KEY)
     yield store
     await store.close()
 
 
 @pytest.fixture
-async def run(store):
+async def run(folder):
     """The only run of a closed store: 7 events, in segments that begin at events 0, 3 and 5."""
+    store = open_store(DB, key=KEY)
     run = await completed(store, "job", writes=2)
     await export_archive(store, ARCHIVE)
     await store.close()
@@ -82,9 +83,9 @@ async def test_the_wrong_kind_of_key_is_named_and_not_shown():
         open_store(DB, key=Path(KEY).read_text())
 
 
-async def test_a_verdict_says_what_was_not_checked(store):
+async def test_a_verdict_says_what_was_not_checked(store, db):
     await fill(store)
-    signed, unsigned = await verify(store, keys=KEYS), await verify(DB)
+    signed, unsigned = await verify(store, keys=KEYS), await verify(db)
     assert (signed.ok, signed.runs, signed.erased, signed.signed, unsigned.signed) == (
         True,
         5,
@@ -206,6 +207,7 @@ async def test_rows_that_would_read_otherwise_than_they_verify_are_found(run, st
 
 
 @pytest.mark.parametrize("change", ["DELETE FROM business_keys", "UPDATE business_keys SET key = 'order-8'"])
+@pytest.mark.sqlite
 async def test_a_lost_business_key_is_found(store, change):
     run = await completed(store, writes=1, once="order-7")
     await store.close()
@@ -309,7 +311,7 @@ async def test_part_of_a_store_can_be_exported(store):
     with pytest.raises(UsageError, match="no session 'call-9'"):
         await export_archive(store, "c", session="call-9")
     with pytest.raises(UsageError, match="exists already"):
-        await export_archive(store, DB)
+        await export_archive(store, KEY)
     assert not [*Path().glob("c"), *Path().glob(".*")]
 
 
@@ -347,6 +349,7 @@ async def test_an_import_does_not_bring_back_what_was_erased(run):
     await store.close()
 
 
+@pytest.mark.sqlite
 async def test_erased_bytes_are_in_no_file_while_the_store_is_open(store):
     rng, other = random.Random(1), open_store(DB)
     secrets = [f"secret-{rng.getrandbits(64):016x}" for _ in range(300)]
@@ -377,6 +380,7 @@ def secrets_on_disk():
     return set(re.findall("secret-[0-9a-f]{16}", content.decode("latin-1")))
 
 
+@pytest.mark.sqlite
 async def test_erasure_outwaits_a_reader_and_holds_up_no_run(store):
     secret = "secret-" + "0" * 16
     run = await completed(store, text=secret)

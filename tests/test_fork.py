@@ -125,6 +125,7 @@ async def test_erasing_the_parent_erases_its_forks_and_theirs(db, server, sessio
     assert not any(b"my secret" in file.read_bytes() for file in tmp_path.glob("runs.db*") if file.is_file())
 
 
+@pytest.mark.sqlite
 async def test_a_wrong_step_runnable_or_record_is_refused_and_leaves_no_run(db, server):
     server.add("Hello")
     async with Harness(db) as harness:

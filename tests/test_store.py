@@ -1,4 +1,4 @@
-"""The store protocol, for any store: `target` says where one is, and `shared` one that others can open."""
+"""The store protocol, for any store. `make test-services` runs these on PostgreSQL too."""
 
 import asyncio
 import gc
@@ -11,14 +11,9 @@ from pyharness.errors import Conflict, IllegalTransition, StoreError, Unstorable
 from pyharness.journal import open_store, read_events
 
 
-@pytest.fixture(params=["memory", "file"])
-def target(request, shared):
-    return ":memory:" if request.param == "memory" else shared
-
-
-@pytest.fixture
-def shared(tmp_path):
-    return tmp_path / "runs.db"
+@pytest.fixture(params=[pytest.param("memory", marks=pytest.mark.sqlite), "db"])
+def target(request, db):
+    return ":memory:" if request.param == "memory" else db
 
 
 @pytest.fixture
@@ -29,8 +24,8 @@ async def store(target):
 
 
 @pytest.fixture
-async def pair(shared):
-    stores = open_store(shared), open_store(shared)
+async def pair(db):
+    stores = open_store(db), open_store(db)
     yield stores
     for store in stores:
         await store.close()

@@ -63,6 +63,12 @@ async def rally(setup: RallySetup) -> AsyncIterator[Play]:
     opening = (
         AsyncSqliteSaver.from_conn_string(str(setup.file)) if setup.file else nullcontext(InMemorySaver())
     )
+    if setup.database:
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+
+        opening = AsyncPostgresSaver.from_conn_string(setup.database)
     async with opening as saver:
+        if setup.database:
+            await saver.setup()
         graph = builder.compile(checkpointer=saver)
         yield play

@@ -41,5 +41,5 @@ async def rally(setup: RallySetup) -> AsyncIterator[Play]:
     async def play() -> State:
         return (await harness.run(graph, setup.start, budget=BUDGET)).output
 
-    async with Harness(setup.file or ":memory:") as harness:
+    async with Harness(setup.database or setup.file or ":memory:") as harness:
         yield play

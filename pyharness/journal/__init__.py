@@ -22,9 +22,13 @@ __all__ = [
 
 
 def open_store(target: str | os.PathLike[str], *, key: Key | None = None, create: bool = True) -> Store:
-    """Open the store at a path, or ":memory:". With `key`, each flush is signed."""
+    """Open the store at a path, a postgresql:// URL or ":memory:". With `key`, each flush is signed."""
     scheme, is_url, _ = os.fspath(target).partition("://")
+    if is_url and scheme in ("postgresql", "postgres"):
+        from pyharness.integrations.postgres import PostgresStore
+
+        return PostgresStore(os.fspath(target), key=key, create=create)
     if is_url:
         # The rest of a URL may hold a password.
-        raise UsageError(f"there is no store for {scheme}:// URLs; give a path or ':memory:'")
+        raise UsageError(f"there is no store for {scheme}:// URLs; give a path, postgresql:// or ':memory:'")
     return SqliteStore(target, key=key, create=create)

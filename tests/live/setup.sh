@@ -5,19 +5,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$1"
 cd "$1"
 
-install() {
-    [ -e "$1/.ready" ] && return
-    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
-        echo "The live tests install their servers from conda-forge, which takes micromamba, mamba or conda." >&2
-        echo "Put one of them on the PATH and run this again." >&2
-        exit 1
-    }
-    rm -rf "$1"
-    "$conda" create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "$2"
-    touch "$1/.ready"
-}
-install llama 'llama.cpp=9222=cpu*'
-install ollama 'ollama=0.24.0=cpu*'
+"$here/../../tools/conda.sh" "$PWD/llama" 'llama.cpp=9222=cpu*'
+"$here/../../tools/conda.sh" "$PWD/ollama" 'ollama=0.24.0=cpu*'
 
 [ -e smol360M.gguf ] && exit
 "${PYTHON:-python3}" -m venv convert

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -39,14 +38,6 @@ def from_pypi(package, version):
         subprocess.run(install, check=True)
         (folder / "ready").touch()
     return folder / "bin" / package
-
-
-def free_port():
-    """One below the range that the kernel hands out, where nobody will take it while a server starts."""
-    while True:
-        port = random.randrange(20_000, 32_000)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
 
 
 def eventually(ask, seconds=120):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.cluster import free_port
 from pyharness import Agent, HarnessError, tool
 from pyharness.errors import UsageError
 from pyharness.integrations.mcp import mcp_tools
 from pyharness.testing import Call
 from tests.collector import Collector
-from tests.services.servers import free_port, running
+from tests.services.servers import running
 from tests.test_docs import ROOT, run_page
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]

@@ -7,10 +7,11 @@ import json
 import nats
 import pytest
 
+from benchmarks.cluster import free_port
 from pyharness import Harness
 from pyharness.errors import UsageError
 from pyharness.integrations.nats import BUCKET, publish
-from tests.services.servers import free_port, from_debian, running
+from tests.services.servers import from_debian, running
 from tests.test_docs import ROOT, run_page
 from tests.test_following import shout, stored
 

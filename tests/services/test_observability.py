@@ -11,11 +11,12 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
+from benchmarks.cluster import free_port
 from pyharness import Agent, Endpoint, Harness, Price
 from pyharness.integrations.otel import SdkTracer
 from pyharness.observe import Metrics, Tracer
 from pyharness.testing import Call
-from tests.services.servers import eventually, free_port, from_debian, from_pypi, running
+from tests.services.servers import eventually, from_debian, from_pypi, running
 from tests.test_docs import ROOT, run_page
 from tests.test_observe import echo, lookup, refund
 
