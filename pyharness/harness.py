@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from pyharness._core import LoopDetector, RunInfo, encode_history, read_run
@@ -193,6 +194,22 @@ class Harness:
             await asyncio.wait([live._task])
         await notes.terminate(self._host, run_id, reason)
 
+    async def erase(
+        self,
+        run_id: str | None = None,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        older_than: timedelta | None = None,
+    ) -> int:
+        """Erase a run that has no session, a session, or all past an age. Returns how many runs went."""
+        host, name = self._host, self._session(session, user)
+        erased = await self.store.erase(run=run_id, session=name, older_than=older_than)
+        for cached in list(host.sessions.values()):
+            if erased and name in (None, cached.name) and not cached.users:
+                cached.forget()
+        return erased
+
     async def unfinished(self) -> list[RunInfo]:
         """The runs that can be resumed: crashed, paused, failed or waiting. Newest first."""
         return [info for info in await self.store.runs(statuses=UNFINISHED) if not (info.live or info.erased)]
@@ -211,9 +228,9 @@ class Harness:
     ) -> Snapshot:
         """Where a run, or a session, stands."""
         host = self._host
-        if session is not None:
+        if (name := self._session(session, user)) is not None:
             await asyncio.gather(*map(self.store.flush, list(host.journals.values())), return_exceptions=True)
-            infos = (await self.store.session(session_name(session, user, self._settings.app), 0))[2]
+            infos = (await self.store.session(name, 0))[2]
             runs = [snapshot.of_run(i.alias or i.id, await host.read(i.id), i.live) for i in infos]
             return snapshot.of_session(runs)
         if run_id is None:
@@ -305,12 +322,9 @@ class Harness:
             raise UsageError(f'on_busy={on_busy!r} is not "queue", "interrupt" or "reject"')
         if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID):
             raise UsageError(f"run_id= must be text of 1 to {MAX_ID} characters")
-        if session is not None:
-            if history is not None:
-                raise UsageError("give session= or history=, not both: a session keeps its own history")
-            session = session_name(session, user, self._settings.app)
-        elif user is not None:
-            raise UsageError("user= scopes a session: give session= too")
+        if session is not None and history is not None:
+            raise UsageError("give session= or history=, not both: a session keeps its own history")
+        session = self._session(session, user)
         run = Execution(host, run_id or "", budget or DEFAULT_BUDGET, deps, events)
         try:
             run.input, stored = accept(runnable, input, run)
@@ -328,6 +342,11 @@ class Harness:
             live._driver.check_repeat(request, run)
             return live
         return self._launch(Driver(run, request, speculative=speculative))
+
+    def _session(self, session: str | None, user: str | None) -> str | None:
+        if session is None and user is not None:
+            raise UsageError("user= scopes a session: give session= too")
+        return None if session is None else session_name(session, user, self._settings.app)
 
     def _launch(self, driver: Driver) -> Run:
         run = self._live[driver.run.id] = Run(driver)

@@ -315,3 +315,26 @@ async def test_an_input_of_the_wrong_type_is_refused_before_anything_is_stored(h
     with pytest.raises(errors.UsageError, match="cannot take this input"):
         await harness.run(Agent("a", server.endpoint), [{"role": "user", "content": "Hi"}])
     assert await harness.store.runs() == []
+
+
+async def test_a_long_history_is_sent_the_same_in_every_request_of_a_run(harness, server):
+    roles = ["user", "user", "assistant"] * 20 + ["user"]
+    history = [{"role": role, "content": f"m{number}"} for number, role in enumerate(roles)]
+    server.add(Call("lookup", {"order_id": "7"}), Call("lookup", {"order_id": "8"}), "Done.")
+    await harness.run(Agent("a", server.endpoint, tools=[lookup]), "Go", history=history)
+    first, second, third = (request["messages"] for request in server.requests)
+    assert (len(first), first[-1]["content"].split()) == (41, ["m60", "Go"])
+    assert first == second[:-2] == third[:-4]
+
+
+async def test_erasing_a_users_session_leaves_another_users_and_starts_afresh(server, db):
+    server.add("One.", "Two.", "Three.", "Four.")
+    agent = Agent("a", server.endpoint)
+    async with Harness(db, app="shop") as harness:
+        for user in ("u1", "u2"):
+            await harness.run(agent, f"I am {user}", session="s", user=user)
+        assert await harness.erase(session="s", user="u1") == 1
+        for user in ("u1", "u2"):
+            await harness.run(agent, "Who am I?", session="s", user=user)
+    assert [len(request["messages"]) for request in server.requests[2:]] == [1, 3]
+    assert b"I am u1" not in db.read_bytes()

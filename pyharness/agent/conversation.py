@@ -96,6 +96,7 @@ class Conversation:
             self._earlier = [*run.history, *chain.from_iterable([turn.messages for turn in run.turns])]
             while self._earlier and self._earlier[0].startswith(b'{"role":"system"'):
                 self._system.append(self._earlier.pop(0))
+        self._packed = self._earlier
 
     async def hand_to(self, agent: "Agent") -> None:
         ctx, prompt, self.agent = self.ctx, agent.prompt, agent
@@ -134,10 +135,13 @@ class Conversation:
                 run.meter,
             )
             news = b',"dropped":%d%b' % (dropped, self._news) if dropped else self._news
+            count = (
+                len(self._prompt.system) + len(self._system) + len(self._earlier) + len(self.turn) - dropped
+            )
             live = not ctx.past
             try:
                 reply: Reply = await perform(
-                    ctx, step, self.number, call, b'%b,"messages":%d%b}' % (opening, len(messages), news)
+                    ctx, step, self.number, call, b'%b,"messages":%d%b}' % (opening, count, news)
                 )
             except HarnessError as error:
                 if (
@@ -189,7 +193,9 @@ class Conversation:
         agent, run, earlier, turn = self.agent, self.ctx.run, self._earlier, self.turn
         system = self._prompt.system + self._system
         if agent.window is None and self._room is None:
-            return [*system, *earlier, *turn], 0
+            if self.number == 1:  # a second request, so more are likely
+                self._packed = window.pack(earlier)
+            return [*system, *self._packed, *turn], 0
         summarising = bool(agent.summarise and self._top and run.session)
         summary, covered = summaries.latest(run) if summarising else ("", 0)
         if summary:
