@@ -12,7 +12,12 @@ from livekit.agents.voice import io
 
 from pyharness import Agent, Harness
 from pyharness.integrations.livekit import HarnessAgent
-from pyharness.testing import Call, Fail, Stall
+from pyharness.testing import Call, Stall
+from tests.services.calls import (  # noqa: F401
+    test_a_failure_is_spoken_as_the_fallback_line,
+    test_a_write_that_is_interrupted_finishes_once_and_reaches_the_next_turn,
+    test_answers_are_spoken_and_the_session_keeps_the_history,
+)
 from tests.services.offline import offline  # noqa: F401
 from tests.test_docs import ROOT
 from tests.voice import Booking, transcript, until
@@ -104,68 +109,39 @@ class Speaker(io.AudioOutput):
             self.on_playback_finished(playback_position=0.1, **how)
 
 
+class Caller(SimpleNamespace):
+    async def say(self, text):
+        self.ears.say(text)
+
+    async def pause(self):
+        await until(lambda: self.session.agent_state == "speaking" and not self.speaker.playing)
+
+    async def listen(self, replies):
+        def played():
+            return [each.text_content for each in self.session.history.messages() if each.role == "assistant"]
+
+        await until(lambda: len(played()) >= replies)
+        return played()
+
+
 @pytest.fixture
 async def dial(harness, server):
-    async def dial(*tools, make=HarnessAgent, **options):
-        call = SimpleNamespace(ears=Ears(), mouth=Mouth(), speaker=Speaker(), results=asyncio.Queue())
+    async def dial(*tools, **options):
+        call = Caller(ears=Ears(), mouth=Mouth(), speaker=Speaker(), results=asyncio.Queue())
         turns = {"turn_detection": "stt", "endpointing": {"min_delay": 0}}
         call.session = AgentSession(
             stt=call.ears, tts=call.mouth, vad=None, turn_handling=turns, aec_warmup_duration=None
         )
         call.session.input.audio, call.session.output.audio = Microphone(label="microphone"), call.speaker
         agent = Agent("host", server.endpoint, tools=tools, **options)
-        await call.session.start(make(harness, agent, session="call", on_result=call.results.put_nowait))
+        await call.session.start(
+            HarnessAgent(harness, agent, session="call", on_result=call.results.put_nowait)
+        )
         calls.push_async_callback(call.session.aclose)
         return call
 
     async with contextlib.AsyncExitStack() as calls:
         yield dial
-
-
-async def listening(call, replies):
-    def played():
-        return [each for each in call.session.history.messages() if each.role == "assistant"]
-
-    await until(lambda: len(played()) >= replies)
-    return [each.text_content for each in played()]
-
-
-async def test_answers_are_spoken_and_the_session_keeps_the_history(dial, server):
-    server.add(["We open", " at noon."], "Until ten.")
-    call = await dial()
-    call.ears.say("When do you open?")
-    await listening(call, 1)
-    call.ears.say("And close?")
-    await listening(call, 2)
-    assert call.mouth.said == ["We open at noon.", "Until ten."]
-    assert transcript(server.requests[-1]) == [
-        "user: When do you open?",
-        "assistant: We open at noon.",
-        "user: And close?",
-    ]
-    assert (await call.results.get()).output == "We open at noon."
-
-
-async def test_a_write_that_is_interrupted_finishes_once_and_reaches_the_next_turn(dial, server):
-    booking = Booking(slow=True)
-    server.add(["One moment.", Call("book")], "It is booked.")
-    call = await dial(booking.tool)
-    call.ears.say("Book a table")
-    await booking.begun.wait()
-    await until(
-        lambda: call.mouth.said and call.session.agent_state == "speaking" and not call.speaker.playing
-    )
-    call.ears.say("Did it work?")
-    assert (await call.results.get()).status == "terminated"
-    booking.may_finish.set()
-    assert (await call.results.get()).output == "It is booked."
-    assert booking.count == 1
-    assert transcript(server.requests[-1]) == [
-        "user: Book a table",
-        "assistant: One moment. book()",
-        "tool: booked",
-        "user: Did it work?",
-    ]
 
 
 @pytest.mark.parametrize("early", [["Booking.", Call("book")], "Which day?", ["Which", Stall()]], ids=repr)
@@ -176,7 +152,7 @@ async def test_a_preemptive_generation_that_is_dropped_leaves_nothing(dial, serv
     call.ears.begin("Book a table")
     await server.wait_for_requests(1)
     call.ears.end("Book a table, no, never mind")
-    assert await listening(call, 1) == call.mouth.said == ["All right."]
+    assert await call.listen(1) == call.mouth.said == ["All right."]
     assert transcript(server.requests[-1]) == ["user: Book a table, no, never mind"]
     assert booking.count == 0
     assert (await call.results.get()).output == "All right."
@@ -191,7 +167,7 @@ async def test_a_preemptive_generation_that_is_kept_is_not_requested_again(dial,
     await asyncio.sleep(0.05)  # time for a write that did not wait
     assert booking.count == 0
     call.ears.end("Book a table.")
-    assert await listening(call, 1) == ["Booked."]
+    assert await call.listen(1) == ["Booked."]
     assert (look.count, booking.count, len(server.requests)) == (1, 1, 2)
 
 
@@ -221,14 +197,6 @@ async def test_a_greeting_is_prompted_by_the_instructions_of_generate_reply(dial
         ["user: Greet the caller."],
         ["Good evening."],
     )
-
-
-async def test_a_failure_is_spoken_as_the_fallback_line(dial, server):
-    server.add(Fail(400))
-    call = await dial(fallback="Please hold.")
-    call.ears.say("Hello")
-    assert await listening(call, 1) == ["Please hold."]
-    assert (await call.results.get()).status == "failed"
 
 
 async def test_hanging_up_closes_the_stream(dial, server):

@@ -23,7 +23,12 @@ from pipecat.workers.runner import WorkerRunner
 
 from pyharness import Agent
 from pyharness.integrations.pipecat import HarnessProcessor
-from pyharness.testing import Call, Fail, Stall
+from pyharness.testing import Call, Stall
+from tests.services.calls import (  # noqa: F401
+    test_a_failure_is_spoken_as_the_fallback_line,
+    test_a_write_that_is_interrupted_finishes_once_and_reaches_the_next_turn,
+    test_answers_are_spoken_and_the_session_keeps_the_history,
+)
 from tests.services.offline import offline  # noqa: F401
 from tests.test_docs import ROOT
 from tests.voice import Booking, transcript, until
@@ -81,6 +86,9 @@ class Caller(SimpleNamespace):
         await self.begin()
         await self.end(text)
 
+    async def pause(self):
+        await self.listen(1)
+
     async def listen(self, replies):
         def played():
             return [each["content"] for each in self.context.get_messages() if each["role"] == "assistant"]
@@ -93,9 +101,9 @@ class Caller(SimpleNamespace):
 async def dial(harness, server):
     running = []
 
-    async def dial(*tools, messages=(), **options):
+    async def dial(*tools, **options):
         call = Caller(mouth=Mouth(), speaker=Speaker(), results=asyncio.Queue(), began=asyncio.Queue())
-        call.context, errors = LLMContext(list(messages)), []
+        call.context, errors = LLMContext([{"role": "system", "content": "Not for the harness."}]), []
         user, assistant = LLMContextAggregatorPair(
             call.context, user_params=LLMUserAggregatorParams(user_turn_strategies=EagerUserTurnStrategies())
         )
@@ -123,42 +131,6 @@ async def start(worker):
     task = asyncio.create_task(runner.run())
     await started.wait()
     return task
-
-
-async def test_answers_are_spoken_and_the_session_keeps_the_history(dial, server):
-    server.add(["We open", " at noon."], "Until ten.")
-    call = await dial(messages=[{"role": "system", "content": "Not for the harness."}])
-    await call.say("When do you open?")
-    await call.listen(1)
-    await call.say("And close?")
-    await call.listen(2)
-    assert call.mouth.said == ["We open at noon.", "Until ten."]
-    assert transcript(server.requests[-1]) == [
-        "user: When do you open?",
-        "assistant: We open at noon.",
-        "user: And close?",
-    ]
-    assert (await call.results.get()).output == "We open at noon."
-
-
-async def test_a_write_that_is_interrupted_finishes_once_and_reaches_the_next_turn(dial, server):
-    booking = Booking(slow=True)
-    server.add(["One moment.", Call("book")], "It is booked.")
-    call = await dial(booking.tool)
-    await call.say("Book a table")
-    await booking.begun.wait()
-    assert await call.listen(1) == ["One moment."]  # it did not wait in the sentence buffer
-    await call.say("Did it work?")
-    assert (await call.results.get()).status == "terminated"
-    booking.may_finish.set()
-    assert (await call.results.get()).output == "It is booked."
-    assert booking.count == 1
-    assert transcript(server.requests[-1]) == [
-        "user: Book a table",
-        "assistant: One moment. book()",
-        "tool: booked",
-        "user: Did it work?",
-    ]
 
 
 @pytest.mark.parametrize("withdrawn", [False, True])
@@ -213,14 +185,6 @@ async def test_the_model_sees_only_what_was_played_and_a_cut_read_back_confirms_
     await call.say("Yes")
     await call.listen(len(seen) // 2 + 2)
     assert booking.count == 1
-
-
-async def test_a_failure_is_spoken_as_the_fallback_line(dial, server):
-    server.add(Fail(400))
-    call = await dial(fallback="Please hold.")
-    await call.say("Hello")
-    assert await call.listen(1) == ["Please hold."]
-    assert (await call.results.get()).status == "failed"
 
 
 async def test_hanging_up_closes_the_stream(dial, server):
