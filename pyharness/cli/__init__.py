@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import inspect
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):
         module.register(verbs)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a character that a user wrote
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = asyncio.run(args.run(args)) if inspect.iscoroutinefunction(args.run) else args.run(args)
         sys.stdout.flush()

@@ -11,6 +11,8 @@ from statistics import fmean, median
 from time import monotonic
 from typing import Any
 
+from pydantic_core import from_json
+
 from pyharness import Budget, Harness, HarnessError
 from pyharness.cli.loading import load
 from pyharness.cli.terminal import one_line
@@ -64,9 +66,9 @@ def read_cases(path: str) -> list[dict[str, Any]]:
     cases: list[dict[str, Any]] = []
     for number, line in lines:
         try:
-            case = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            why = getattr(error, "msg", error)
+            case = from_json(line)
+        except ValueError as error:
+            why = str(error).partition(" at line ")[0]
             raise UsageError(
                 f"line {number} of {path} is not JSON ({why}): put one object on each line"
             ) from None
@@ -93,7 +95,7 @@ async def compare(args: argparse.Namespace) -> int:
     async def attempt(version: Runnable, case: dict[str, Any]) -> Outcome:
         outcome, start = Outcome(), monotonic()
         try:
-            input = version.accepts.restore(encode(case["input"]), None)
+            input = version.accepts.restore(json.dumps(case["input"]).encode(), None)
             result = await harness.run(version, input, history=case.get("history"), deps=deps, budget=budget)
             outcome = Outcome(seconds=monotonic() - start, tokens=result.usage.tokens, cost=result.usage.cost)
             outcome.fell_back = any(step.status == "fell_back" for step in result.steps)

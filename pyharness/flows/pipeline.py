@@ -268,7 +268,9 @@ class Schedule:
         """Whether it is on a branch that was not taken, or why that is unknown. This is journaled."""
         ctx, path, outputs = self.ctx, f"{self.ctx.prefix}{stage.name}#0", self.outputs
         past = ctx.past.get(path) if ctx.past else None
-        if past is not None and not past.retry and ctx.run.stand_in is None:  # a replay decides again
+        # A failure that left nothing behind may have been the condition's own.
+        anew = past and past.retry and past.state == "failed" and f"{path}/" not in ctx.run.recorded
+        if past is not None and not anew and ctx.run.stand_in is None:  # a replay decides again
             return past.state == "skipped"
         chosen = [stage.name in branches(outputs.get(switch)) for switch in stage.switches]
         streams = self.streams

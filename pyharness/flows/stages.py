@@ -124,7 +124,7 @@ class Stage:
         if self.streams:
             self._chunks = Codec(_chunk_type(returns) or Any)
             returns = GenericAlias(list, self._chunks.annotation)
-        one = declared.tool.as_step("stage", _Outputs(returns), self._unpack, effect)
+        one = declared.tool.as_step("stage", _Outputs(returns).prepare(), self._unpack, effect)
         self._call = one.action
         if self.streamed and (one.effect != "read" or one.gates):
             raise UsageError(f'{self.name} reads a stream, so it may start again: give it effect="read"')

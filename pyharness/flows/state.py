@@ -21,8 +21,7 @@ class Field(Codec):
         self.name, self.frozen = name, is_frozen(annotation)
         self.grows = sequence or origin is dict
         self.frozen_items = sequence and bool(arguments) and is_frozen(arguments[0])
-        if self.plain is None:
-            _ = self._adapter  # so that a type that cannot be stored shows now
+        self.prepare()
 
 
 class States(Codec):

@@ -3,10 +3,11 @@
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
@@ -15,6 +16,7 @@ from pyharness.errors import Unstorable, UsageError
 
 Form: TypeAlias = tuple[Any, Any]
 _CHANGED = "", "would come back changed"
+_EXACT = frozenset((str, int, bool, NoneType))
 _SCALARS = (str, int, float, bool)
 _FROZEN = (*_SCALARS, NoneType, None, bytes, Decimal, UUID, date, datetime, time, timedelta)
 
@@ -117,27 +119,27 @@ def difference(given: Any, back: Any, convert: Callable[[Any, Any], Any]) -> tup
     kind = type(given)
     if kind is not type(back):
         return "", f"is a {kind.__name__} and would come back as a {type(back).__name__}"
-    if kind in (str, int, bool, NoneType):
-        return None if given == back else _CHANGED
     if (parts := _parts(given)) is None:
         same = str(given) == str(back) if kind in (float, Decimal) else given == back
         return None if same else _CHANGED
-    others = dict(_parts(back) or ())
-    for key, part in parts:
-        if key not in others:
-            return "", "has a key or a member that would come back changed"
-        other = others.pop(key)
+    others = _parts(back) or {}
+    if parts.keys() != others.keys():
+        return "", "has a key or a member that would come back changed"
+    for key, part in parts.items():
+        other = others[key]
+        if type(part) is type(other) in _EXACT and part == other:
+            continue
         found = difference(part, other, convert)
         if found and is_record(kind) and key in (declared := field_types(kind)):
             found = difference(convert(declared[key], part), other, convert)
         if found:
             return _path(key, found[0]), found[1]
-    return _CHANGED if others else None
+    return None
 
 
 def culprit(value: Any, encode: Callable[[Any], object], depth: int = 8) -> str:
     """The path to the first part of `value` that has no JSON form."""
-    for key, part in (_parts(value) or ()) if depth else ():
+    for key, part in (_parts(value) or {}).items() if depth else ():
         try:
             encode(part)
         except Unstorable:
@@ -149,17 +151,24 @@ def _path(key: Any, rest: str) -> str:
     return f"{key if isinstance(key, str | int) else '[…]'}.{rest}".rstrip(".")
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]] | None:
+def _parts(value: Any) -> dict[Any, Any] | None:
     """What a container holds. A key or a member goes with its type, unless that is `str`."""
+    if (names := _field_names(type(value))) is not None:  # type: ignore[arg-type]
+        fields = {name: getattr(value, name, None) for name in names}
+        for hidden in ("__pydantic_extra__", "__pydantic_private__"):
+            fields.update(getattr(value, hidden, None) or ())
+        return fields
     if isinstance(value, list | tuple | deque):
-        return enumerate(value)
+        return dict(enumerate(value))
     if isinstance(value, dict):
-        return ((key if type(key) is str else (type(key), key), part) for key, part in value.items())
+        return {key if type(key) is str else (type(key), key): part for key, part in value.items()}
     if isinstance(value, set | frozenset):
-        return (((type(member), member), member) for member in value)
-    if is_model(type(value)):
-        fields = {name: getattr(value, name) for name in type(value).model_fields}
-        return iter((fields | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})).items())
-    if dataclasses.is_dataclass(type(value)):
-        return ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+        return {(type(member), member): member for member in value}
     return None
+
+
+@lru_cache(maxsize=256)
+def _field_names(kind: Any) -> list[str] | None:
+    if is_model(kind):
+        return [*kind.model_fields]
+    return [field.name for field in dataclasses.fields(kind)] if is_record(kind) else None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 from pydantic_core import PydanticSerializationError, ValidationError, from_json, to_json
 
@@ -96,6 +96,12 @@ class Codec:
         except ValidationError as error:
             raise self._misfit(error) from None
 
+    def prepare(self) -> Self:
+        """Refuse a type that cannot be stored now, and not after a step has run."""
+        if self.plain is None:
+            _ = self._adapter
+        return self
+
     @cached_property
     def plain(self) -> Plain | None:
         form = plain_form(self.annotation)
@@ -130,6 +136,10 @@ class Codec:
             # Inside a tuple, because a class at the top would take no configuration.
             return TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
         except PydanticUserError as error:
+            if error.code == "typed-dict-version":
+                raise UsageError(
+                    f"{self._type_name} cannot be stored: on Python 3.11, use typing_extensions.TypedDict"
+                ) from error
             raise UsageError(
                 f"{self._place('')} cannot be stored as a {self._type_name}: "
                 "use JSON types, dataclasses or pydantic models"

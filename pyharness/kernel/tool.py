@@ -166,7 +166,7 @@ class Tool(Generic[P, R]):
         """The function as a runnable. Its input is its one argument or, if it has several, a dict of them."""
         count = len(self.signature.parameters)
         unpack = None if count == 1 else (lambda input: ((), input or {})) if count else (lambda _: ((), {}))
-        return self.as_step("function", Codec(self.signature.returns()), unpack)
+        return self.as_step("function", Codec(self.signature.returns()).prepare(), unpack)
 
     @cached_property
     def accepts(self) -> Codec:

@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import json
+import subprocess
+import sys
 import weakref
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -288,3 +290,27 @@ def test_a_graph_that_its_router_refers_to_is_collected():
     reference = build()
     gc.collect()
     assert reference() is None
+
+
+CRASH = """
+import os, sys
+from dataclasses import dataclass
+from pyharness import END, Graph, Harness
+@dataclass(frozen=True)
+class State:
+    n: int = 0
+def pay(state):
+    print(state.n, flush=True)
+    return os.kill(os.getpid(), 9) if state.n == 2 else State(state.n + 1)
+graph = Graph("g", State, start="pay")
+graph.add("pay", pay, to=["pay", END], route=lambda state: "pay" if state.n < 4 else END)
+with Harness(sys.argv[1]) as h:
+    [pending] = h.run_sync(graph, run_id="r").pending
+    h.wait(h.decide("r", pending.id, "happened", by="me", result={"n": 3}))
+    print(h.wait(h.resume(graph, "r")).output)
+"""
+
+
+def test_no_write_is_repeated_after_a_kill(db):
+    runs = [subprocess.run([sys.executable, "-c", CRASH, db], capture_output=True, text=True) for _ in "ab"]
+    assert [run.stdout.split() for run in runs] == [["0", "1", "2"], ["3", "State(n=4)"]]

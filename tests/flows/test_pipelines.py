@@ -18,6 +18,10 @@ async def broken() -> int:
     raise ToolError("down")
 
 
+def unstorable() -> asyncio.Event:
+    return asyncio.Event()
+
+
 def statuses(flow, result):
     return {name: stage.status for name, stage in flow.report(result).stages.items()}
 
@@ -75,6 +79,7 @@ async def test_a_branch_that_is_not_taken_is_skipped_and_its_join_runs(harness):
         (lambda p: p.add("a", lambda x: 1, inputs={"x": "typo.field"}), "'typo'"),
         (lambda p: p.add("a", lambda x: 1, until=bool), "max_rounds"),
         (lambda p: p.add("a", lambda x: 1, each="y"), "each="),
+        (lambda p: p.add("a", unstorable), "cannot be stored as a Event"),
     ],
 )
 def test_a_mistake_is_an_error_before_anything_runs(build, message):
@@ -309,3 +314,18 @@ async def test_the_content_example_is_reviewed_when_confidence_is_low(harness, c
         result = await harness.run(flow := content(server.endpoint), "tides")
     assert statuses(flow, result)["review"] == review
     assert ("the sun" in result.output["article"]) == (review == "finished")
+
+
+async def test_a_condition_is_not_asked_again_of_a_write_that_began(harness):
+    def build(holds):
+        return Pipeline("p").add("pay", lambda: 1 / 0, when=lambda: holds)
+
+    failed = await harness.run(build(True))
+    assert [each.kind for each in (await harness.resume(build(False), failed.run_id)).pending] == ["unknown"]
+
+
+async def test_a_condition_that_raised_is_asked_again(harness):
+    failed = await harness.run(pipeline().add("a", lambda: 1, when=lambda: 1 / 0))
+    assert "when= of a raised ZeroDivisionError" in failed.error.message
+    mended = pipeline().add("a", lambda: 1, when=lambda: False)
+    assert (await harness.resume(mended, failed.run_id)).output == {}
