@@ -227,8 +227,19 @@ def _cut_short(ctx: "Context", cancellation: asyncio.CancelledError) -> HarnessE
         return _fail(ctx, ctx.step.too_slow(ctx.step.name) if ctx.timed_out else cancellation)
     # A write that has its task records its own outcome.
     if ctx.started and not ctx.finished and (ctx.task is None or ctx.composite):
-        _fail(ctx, Cancelled(f"{ctx.step.name} was cancelled"))
+        _fail(ctx, Cancelled(f"{ctx.step.name} was cut short: {_why_cut(ctx)}"))
     raise cancellation
+
+
+def _why_cut(ctx: "Context") -> str:
+    if (ending := ctx.run.ending) is not None:
+        if ending.escalation is not None:
+            return "the run was handed to a person"
+        return ending.error.message if ending.error else f"the run was {ending.status}"
+    outer = ctx.parent
+    while outer is not None and not outer.timed_out:
+        outer = outer.parent
+    return outer.step.too_slow(outer.step.name).message if outer else "its caller stopped waiting for it"
 
 
 def _fail(ctx: "Context", raised: BaseException) -> HarnessError:

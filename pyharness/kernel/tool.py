@@ -352,6 +352,7 @@ def check_options(options: Options) -> None:
         raise UsageError(f'effect={effect!r} is not "read", "idempotent" or "write"')
     if "once" in options and effect != "write":
         raise UsageError(f'once= is for writes, and this has effect="{effect}"')
-    if options.get("timeout", 1) <= 0 or options.get("expires", 1) <= 0:
-        raise UsageError("timeout= and expires= are seconds above 0")
+    for seconds in options.get("timeout", 1), options.get("expires", 1):
+        if not (isinstance(seconds, int | float) and seconds > 0):
+            raise UsageError(f"timeout= and expires= are seconds above 0, not {seconds!r}")
     check_policy(options.get("on_error"))
