@@ -84,7 +84,7 @@ class Context:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The messages before this run, in OpenAI's format."""
+        """The messages before this run, in OpenAI's format. They can change across a resume."""
         earlier = [*self.run.history, *(message for turn in self.run.turns for message in turn.messages)]
         return [json.loads(message) for message in earlier]
 
