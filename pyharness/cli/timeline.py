@@ -38,7 +38,7 @@ def _detail(event: Event) -> str:
     if event.type == "decided":
         return f"{value['decision']} by {value['by']}"
     effect = f"({value['effect']}) " if "effect" in value else ""
-    for key in ("input", "output", "escalation", "text", "reason"):
+    for key in ("input", "reason", "output", "escalation", "text"):
         if key in value:
             return effect + shown(value[key])
     return effect or (shown(value) if value else "")

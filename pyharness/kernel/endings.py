@@ -12,6 +12,8 @@ from pyharness.kernel.failures import describe, restore
 from pyharness.kernel.result import Result
 from pyharness.kernel.tool import Runnable
 
+OVERTAKEN = b'"later turns had overtaken the run, so it settled its calls and gave no answer"'
+
 
 def say_fallback(run: Execution, runnable: Runnable, ending: Ending) -> str | None:
     """The line that stands in for an answer. Whoever cancels a run wants silence."""
@@ -34,6 +36,8 @@ def record_ending(run: Execution, runnable: Runnable, ending: Ending, output: An
     elif ending.status == "completed":
         stored = b"null" if output is None or codec.derived else codec.dump(output)
         fields["output"] = masked(stored, run.mask) if run.mask else stored
+        if run.overtaken and runnable.step.kind == "agent" and output is None:
+            fields["reason"] = OVERTAKEN
     if said := "".join(run.said).lstrip(" "):
         fields["said"] = encode(run.mask(said) if run.mask else said)
     if fallback := say_fallback(run, runnable, ending):

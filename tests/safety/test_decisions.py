@@ -151,7 +151,8 @@ async def test_an_overtaken_run_makes_its_approved_call_and_asks_the_model_nothi
     assert (await harness.run(agent, "Well?", session="s")).pending == []
     assert told(server)[0].startswith("Awaiting approval")
     await decide(harness, waiting, "approve")
-    assert (await harness.resume(agent, waiting.run_id)).status == "completed"
+    assert (await harness.resume(agent, waiting.run_id)).output is None
+    assert "overtaken" in (await harness.snapshot(waiting.run_id)).transitions[-1].reason
     await harness.run(agent, "And now?", session="s")
     assert (told(server)[0], pay.calls) == ("pay ok", [""])
 

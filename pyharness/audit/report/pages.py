@@ -123,6 +123,8 @@ def _notices(run: Recorded) -> list[Markup]:
         where = f" at {error['step']}" if error.get("step") else ""
         detail = f" ({error['detail']})" if error.get("detail") else ""
         notices.append(tag("p.banner.bad", tag("b", error["kind"], where), error["message"], detail))
+    if reason := run.ending.get("reason"):
+        notices.append(tag("p.banner.idle", tag("b", "No answer"), reason))
     if escalation := run.ending.get("escalation"):
         notices.append(
             tag("p.banner.open", tag("b", "Escalated"), json.dumps(escalation, ensure_ascii=False))
