@@ -23,6 +23,7 @@ from .offline import build_wheel, sha256
 from .wheels import ROOT, VENDOR, Target, download, drift, pinned, pyproject, wheels_in
 
 _TOP = [
+    "CHANGELOG.md",
     "README.md",
     "SECURITY.md",
     "benchmarks",
