@@ -102,7 +102,9 @@ class Journal:
     def unjoin(self) -> None:
         """After a conflict over the turn that it joined as it opened: back to its opening event."""
 
-    def data(self) -> bytes: ...
+    def data(self, since: int = 0) -> bytes:
+        """The events from the one numbered `since` on."""
+
     def request_flush(self, release: bool, bell: Bell | None = None, token: int = 0) -> bool:
         """Whether there is a commit to wait for. If so, `bell` gives `token` after it."""
 

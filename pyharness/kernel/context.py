@@ -32,7 +32,7 @@ class Context:
     __slots__ = (  # noqa: RUF023
         "run", "parent", "step", "path", "input", "composite", "effect", "started", "deadline", "speak",
         "running", "finished", "timed_out", "abandoned", "error", "task", "once", "notes", "past", "branches",
-        "_visits", "_outputs",
+        "since", "_visits", "_outputs",
     )  # fmt: skip
 
     def __init__(self, run: Execution, parent: "Context | None", step: Step, path: str, input: bytes | None):
@@ -44,6 +44,7 @@ class Context:
         self.composite = step.composite
         self.effect: Effect = step.effect
         self.started, self.deadline = 0.0, inf
+        self.since = 0  # the event after which its children come
         self.speak = False  # whether an agent that it calls may speak
         self.running = self.finished = self.timed_out = self.abandoned = False
         self.error: HarnessError | None = None
@@ -154,7 +155,8 @@ class Context:
         if not self.composite:
             self.composite = True
             self.deadline = self.deadline if self.step.timeout else inf
-            run.append("entered", self.step.kind, self.path, b"{}", 0.0)
+            entered = run.append("entered", self.step.kind, self.path, b"{}", 0.0)
+            self.since = self.since or entered
         if "/" in self.path or not run.budget.max_depth > 1:
             names = [part.partition("#")[0] for part in self.path.split("/") if part]
             if loop := run.host.settings.loops.check_chain([name for name, _ in groupby(names)]):

@@ -88,7 +88,7 @@ async def perform(
         admission.check_run(ctx, new=past is None)
     if past is None:
         run.steps += 1
-    attempts = past.attempts if past else 0
+    attempts, since = past.attempts if past else 0, 0
 
     while True:
         task = asyncio.current_task(run.host.loop)  # to find the loop would take a system call
@@ -134,7 +134,8 @@ async def perform(
         response = respond(step.on_error, default, error)
         if not isinstance(response, float):
             return _give_up(ctx, argument, error, response)
-        past = await _restart(ctx, error, response)
+        since = since if past else ctx.since
+        past = await _restart(ctx, error, response, since)
         ctx = parent.child(step, index, input)
 
 
@@ -143,7 +144,7 @@ def _record_start(ctx: "Context") -> None:
     if ctx.once is not None:
         payload += b',"once":%b' % encode(ctx.once)
     payload += b"}" if ctx.input is None else b',"input":%b}' % ctx.input
-    ctx.run.append("started", ctx.step.kind, ctx.path, payload, 0.0)
+    ctx.since = ctx.run.append("started", ctx.step.kind, ctx.path, payload, 0.0)
 
 
 async def attempt(ctx: "Context", argument: Any) -> Any:
@@ -303,8 +304,8 @@ def _give_up(ctx: "Context", argument: Any, error: HarnessError, response: objec
     return value
 
 
-async def _restart(ctx: "Context", error: HarnessError, delay: float) -> StepRecord | None:
-    """Wait to try again. A composite is resumed: what its children finished is not done twice."""
+async def _restart(ctx: "Context", error: HarnessError, delay: float, since: int) -> StepRecord | None:
+    """Wait to try again. A composite is resumed from its events, so that nothing is done twice."""
     run = ctx.run
     run.append("restarted", ctx.step.kind, ctx.path, encode({"error": describe(error), "delay": delay}), 0.0)
     await asyncio.sleep(delay)
@@ -315,7 +316,7 @@ async def _restart(ctx: "Context", error: HarnessError, delay: float) -> StepRec
     writes = run.host.writes.get(run.journal.id, {})
     if left_running := [task for task, path in writes.items() if path.startswith(ctx.prefix)]:
         await asyncio.wait(left_running, timeout=DEFAULT_TIMEOUT)
-    recorded = read_steps(run.journal.data(), True)
+    recorded = read_steps(run.journal.data(since), True)
     run.recorded.update(
         {prefix: steps for prefix, steps in recorded.items() if prefix.startswith(ctx.prefix)}
     )

@@ -148,8 +148,12 @@ impl Journal {
         lock(&self.state).stored
     }
 
-    pub fn with_data<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
-        read(&lock(&self.state).data)
+    /// Reads the events from number `since` on, in time that does not depend on those before.
+    pub fn with_data<T>(&self, since: u64, read: impl FnOnce(&[u8]) -> T) -> T {
+        let State { data, chain, .. } = &*lock(&self.state);
+        let wanted = chain.events.saturating_sub(since) as usize;
+        let before = if since == 0 { None } else { memchr::memrchr_iter(b'\n', data).nth(wanted) };
+        read(&data[before.map_or(0, |end| end + 1)..])
     }
 
     /// Raises the error of a flush that failed.

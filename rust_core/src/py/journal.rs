@@ -120,8 +120,9 @@ impl Journal {
         Ok(self.0.unjoin()?)
     }
 
-    fn data<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        self.0.with_data(|data| PyBytes::new(py, data))
+    #[pyo3(signature = (since = 0))]
+    fn data<'py>(&self, py: Python<'py>, since: u64) -> Bound<'py, PyBytes> {
+        self.0.with_data(since, |data| PyBytes::new(py, data))
     }
 
     #[pyo3(signature = (release, bell = None, token = 0))]
