@@ -10,10 +10,11 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from pyharness import Agent, Context, Endpoint, Harness, Restart, tool
+from pyharness import END, Agent, Context, Endpoint, Graph, Harness, Pipeline, Restart, tool
 from pyharness.errors import Conflict
 from pyharness.testing import Call
 
@@ -82,6 +83,17 @@ async def bulk(ctx: Context, item: str) -> str:
     return f"done {item}"
 
 
+@dataclass(frozen=True)
+class State:
+    text: str = "Help"
+    laps: int = 0
+
+
+async def lap(ctx: Context, state: State) -> State:
+    await _write(ctx, f"lap{state.laps}")
+    return replace(state, laps=state.laps + 1)
+
+
 def call(name, item):
     return Call(name, {"input" if name == "clerk" else "item": item})
 
@@ -109,8 +121,12 @@ def script(request):
     ]
 
 
+def fixed(item):
+    return lambda input: item
+
+
 def runnables(endpoint):
-    """By name, each runnable and the writes that it makes."""
+    """By name, each runnable, its input and the writes that it makes."""
     clerk = Agent("clerk", endpoint, tools=[pay, refund], input_guards=[lambda text: True])
     agent = Agent("desk", endpoint, tools=[look, pay, post, put, refund, clerk, bulk])
 
@@ -120,9 +136,24 @@ def runnables(endpoint):
         await ctx.call(clerk, "Help")
         return await ctx.call(post, "c")
 
+    graph = Graph("graph", State, start="lap")
+    graph.add("lap", lap, to=["lap", "look"], route=lambda state: "lap" if state.laps < 3 else "look")
+    graph.add("look", look, input="text", output=lambda state, _: state, to="clerk")
+    graph.add("clerk", clerk, input="text", output="text", to="last")
+    graph.add("last", refund, input=lambda _: "e", output="text", to=END)
+
+    pipeline = Pipeline("pipeline")
+    for name, stage, item in [("look", look, "a"), ("refund", refund, "e"), ("put", put, "d")]:
+        pipeline.add(name, stage, inputs={"item": fixed(item)})
+    pipeline.add("each", pay, inputs={"item": lambda look: ["i0", "i1", "i2"]}, each="item", limit=2)
+    pipeline.add("clerk", clerk, inputs={"input": lambda put: "Help"})
+    pipeline.add("post", post, after=["each", "clerk", "refund"], inputs={"item": fixed("c")})
+
     return {
-        "agent": (agent, [*"bcefgh", "i0", "i1", "i2"]),
-        "function": (tool(function), [*"cegh", "i0", "i1", "i2"]),
+        "agent": (agent, "Go", [*"bcefgh", "i0", "i1", "i2"]),
+        "function": (tool(function), "Go", [*"cegh", "i0", "i1", "i2"]),
+        "graph": (graph, State(), [*"egh", "lap0", "lap1", "lap2"]),
+        "pipeline": (pipeline, "Go", [*"cegh", "i0", "i1", "i2"]),
     }
 
 
@@ -132,16 +163,18 @@ async def decide_all(harness, result, ledger):
         written = [line["item"] for line in ledger.lines("write") if line["step"] == pending.step]
         decision = "approve" if pending.kind == "approval" else "happened" if written else "not_happened"
         outcome = f"done {written[0]}" if decision == "happened" else None
+        if outcome and pending.name in ("lap", "last"):  # a node's result is a state
+            outcome = State(laps=int(written[0][-1]) + 1) if pending.name == "lap" else State(outcome, 3)
         await harness.decide(result.run_id, pending.id, decision, by="clerk", result=outcome)
         ledger.add("decided", id=pending.id, decision=decision)
 
 
-async def work(runnable, *, db, ledger, text="Go", run_id="r", decides=True):
+async def work(runnable, input, *, db, ledger, text=None, run_id="r", decides=True):
     """Takes a run to its end from wherever it stands, and notes each record that it is told is stored."""
     ledger = Ledger(ledger)
     async with Harness(db) as harness:
         while True:
-            result = await harness.run(runnable, text, run_id=run_id, session="s", deps=ledger)
+            result = await harness.run(runnable, text or input, run_id=run_id, session="s", deps=ledger)
             ledger.add("stored", size=len(result.record), digest=sha256(result.record).hexdigest())
             if result.status != "waiting_input" or not decides:
                 return result.output if decides else None
@@ -165,7 +198,7 @@ def die_after(calls, delay):
 def do(shop, *, name, calls=0, delay=0, **job):
     counted = die_after(calls, delay)
     try:
-        asyncio.run(work(shop[name][0], **job))
+        asyncio.run(work(*shop[name][:2], **job))
     except Conflict:
         return 3
     Ledger(job["ledger"]).add("counted", calls=counted())
@@ -174,8 +207,8 @@ def do(shop, *, name, calls=0, delay=0, **job):
 
 def serve(url):
     shop = runnables(Endpoint(url, "scripted"))
-    for runnable, _ in shop.values():  # so that kills fall in runs, and not in imports and schemas
-        asyncio.run(work(runnable, db=":memory:", ledger=f"warm-{id(runnable)}"))
+    for runnable, input, _ in shop.values():  # so that kills fall in runs, and not in imports and schemas
+        asyncio.run(work(runnable, input, db=":memory:", ledger=f"warm-{id(runnable)}"))
     for line in sys.stdin:
         children = []
         for job in json.loads(line):

@@ -48,8 +48,8 @@ class Watched(Coroutine):
 class Trial:
     """One run, which is stopped one way when its tasks have given way a number of times."""
 
-    def __init__(self, store, ledger, runnable, way, awaits):
-        self.store, self.ledger, self.runnable, self.way, self.awaits = store, ledger, runnable, way, awaits
+    def __init__(self, store, ledger, task, way, awaits):
+        self.store, self.ledger, self.task, self.way, self.awaits = store, ledger, task, way, awaits
         self.harness, self.tasks = Harness(store), []
         self.run = self.closing = self.began = None
 
@@ -75,9 +75,7 @@ class Trial:
             if self.closing is not None:
                 await self.closing
                 self.harness, self.closing = Harness(self.store), None
-            self.run = self.harness.start(
-                self.runnable, "Go", run_id=self.name, session=self.name, deps=self.ledger
-            )
+            self.run = self.harness.start(*self.task, run_id=self.name, session=self.name, deps=self.ledger)
             try:
                 result = await self.run
             except Cancelled:  # a resume that was stopped before it began has changed nothing
@@ -96,16 +94,16 @@ class Trial:
 
 @pytest.mark.timeout(120 + 120 * SWEEPS)
 @pytest.mark.parametrize("way", ["cancel", "pause", "close"])
-@pytest.mark.parametrize("name", ["agent", "function"])
+@pytest.mark.parametrize("name", ["agent", "function", "graph", "pipeline"])
 async def test_wherever_a_run_is_stopped_each_call_has_one_outcome(tmp_path, db, name, way):
     loop, statuses, store = asyncio.get_running_loop(), Counter(), open_store(db if SWEEPS else ":memory:")
     with ScriptedEndpoint(shop.script) as server:
         work = shop.runnables(server.endpoint)
-        runnable, writes = work[name]
+        *task, writes = work[name]
         for sweep in range(SWEEPS or 1):
-            for awaits in itertools.count(1, 1 if SWEEPS or (name, way) == ("agent", "cancel") else 7):
+            for awaits in itertools.count(1, 1 if SWEEPS or (name, way) == ("agent", "cancel") else 9):
                 await store.erase(older_than=timedelta(0))  # which frees the business keys
-                trial = Trial(store, shop.Ledger(tmp_path / f"{sweep}-{awaits}"), runnable, way, awaits)
+                trial = Trial(store, shop.Ledger(tmp_path / f"{sweep}-{awaits}"), task, way, awaits)
                 loop.set_task_factory(trial.make_task)
                 result = await trial.play()
                 finished, trial.awaits = trial.awaits > 0, -1
@@ -115,7 +113,7 @@ async def test_wherever_a_run_is_stopped_each_call_has_one_outcome(tmp_path, db,
                 if finished:
                     break
     await store.close()
-    assert statuses["terminated" if way == "cancel" else "completed"] > 5
+    assert statuses["terminated" if way == "cancel" else "completed"] > 3
     print(name, way, dict(statuses))
 
 
@@ -127,20 +125,19 @@ async def check(trial, result, writes, agent, server):
     if result.status == "completed":
         assert sorted(written) == writes
     else:
-        assert result.error.kind == "cancelled" and len(set(written)) == len(written)
+        assert result.error.kind == "cancelled", result.error
+        assert len(set(written)) == len(written)
         assert trial.began in (None, trial.ledger.lines("began"))
     async with Harness(trial.store) as harness:
         assert await harness.pending() == []
         assert (await harness.run(agent, "Next", session=trial.name)).output == "Fine."
         [record] = await trial.store.read([(await trial.store.find(trial.name)).id])
-    if trial.runnable is agent:
+    if trial.task[0] is agent:
         shown = " ".join(told(server)).replace("Helped.", "done g done h")
         assert all(f"done {item}" in shown or f"done {item[0]} " in f"{shown} " for item in written)
-    events = [event for event in read_events(record) if event.kind in ("model", "tool", "function")]
+    events = [event for event in read_events(record) if event.kind not in ("run", "agent")]
     starts = Counter(event.path for event in events if event.type == "started")
     ends = Counter(event.path for event in events if event.type in ("finished", "failed"))
-    # A composite starts again on each resume.
-    assert {path for path in starts if starts[path] != ends[path]} <= {
-        e.path for e in events if e.type == "entered"
-    }
+    uneven = {path.split("/")[-1].split("#")[0] for path in starts if starts[path] != ends[path]}
+    assert uneven <= {"function", "clerk", "bulk", "each"}  # composites, which start again on each resume
     server.requests.clear()

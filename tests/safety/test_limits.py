@@ -3,18 +3,22 @@
 import asyncio
 import json
 from collections import Counter
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
 from probes import Probe, told, until
 
 from pyharness import (
+    END,
     Agent,
     Breaker,
     Budget,
     Context,
     Default,
+    Graph,
     Harness,
+    Pipeline,
     Price,
     Restart,
     Text,
@@ -269,3 +273,48 @@ async def test_a_function_picks_the_endpoint_and_a_share_is_stable():
                 [(await harness.run(agent, "Hi", session=f"s{n}")).output for n in range(100)] for _ in "ab"
             ]
     assert first == second and 12 < Counter(first)["new"] < 38
+
+
+@dataclass(frozen=True)
+class State:
+    text: str = "Go"
+
+
+@pytest.mark.parametrize("kind", ["graph", "pipeline"])
+@pytest.mark.parametrize(
+    "limit", [{"max_steps": 12}, {"max_tokens": 2000}, {"max_cost": "0.002"}, {"max_latency_ms": 100}]
+)
+async def test_a_flow_shares_its_budget_with_its_agents_and_cannot_ignore_it(memory, kind, limit):
+    after, script = Probe("after"), (lambda _: Stall()) if "max_latency_ms" in limit else endless
+    with ScriptedEndpoint(script, price=Price(1, 1)) as server:
+        agent = Agent("a", server.endpoint, tools=[Probe("look", effect="read").tool])
+        if kind == "graph":
+            flow, input = Graph("flow", State, start="a"), State()
+            flow.add("a", agent, input="text", output="text", to="after", on_error="ignore")
+            flow.add("after", after.tool, input="text", output="text", to=END)
+        else:
+            flow, input = Pipeline("flow"), "Go"
+            flow.add("a", agent, on_error="ignore").add("b", agent, on_error=Restart(then="ignore"))
+            flow.add("after", after.tool, after=["a", "b"], inputs={"item": lambda input: input})
+        result = await memory.run(flow, input, budget=Budget(**limit))
+    assert (result.status, after.calls) == ("terminated", []) and next(iter(limit)) in result.error.message
+    assert len(result.steps) <= limit.get("max_steps", 1000) and result.usage.tokens < 2200
+
+
+async def test_each_of_many_composites_is_restarted_from_its_own_events(memory):
+    pay, failed = Probe("pay"), Counter()
+
+    @tool(on_error=QUICK)
+    async def item(ctx: Context, name: str) -> None:
+        await pay(ctx, f"{name}a")
+        if failed[name] > 0:
+            await pay(ctx, f"{name}b")
+        failed[name] += 1
+        if failed[name] < 3:
+            raise OSError
+
+    async def flow(ctx: Context) -> None:
+        await ctx.map(item, map(str, range(100)), limit=8)
+
+    assert (await memory.run(flow)).status == "completed"
+    assert len(pay.calls) == len(set(pay.calls)) == 200

@@ -79,18 +79,18 @@ async def test_wherever_a_process_is_killed_no_write_runs_twice_and_nothing_is_l
         assert processes(job | {"name": name}) == [0]
         lengths[name] = shop.Ledger(job["ledger"]).lines("counted")[0]["calls"]
     for name in itertools.cycle(work):
-        job, code = next(jobs) | {"name": name}, None
+        job, code, last = next(jobs) | {"name": name}, None, min(KILLS, seen["kills"] + 4)
         while code != 0:
             kill = {
-                "calls": rng.randint(1, lengths[name] // (1 if code is None else 3)),
+                "calls": rng.randint(1, lengths[name] // (1 if code is None else 2)),
                 "delay": rng.choice([0, 0, rng.uniform(0, 0.003)]),
             }
-            [code] = processes(job | kill if seen["kills"] < KILLS else job)
+            [code] = processes(job | kill if seen["kills"] < last else job)
             assert code in (0, -signal.SIGKILL)
             seen["kills"] += code != 0
             await check(job, model)
         ledger = shop.Ledger(job["ledger"])
-        assert sorted(ledger.writes()) == work[name][1]
+        assert sorted(ledger.writes()) == work[name][2]
         seen.update([name, *(line["decision"] for line in ledger.lines("decided"))])
         if seen["kills"] == KILLS:
             break
