@@ -126,7 +126,8 @@ async def perform(
         error.attempts = max(error.attempts, attempts)
         if error.step == ctx.path:
             run.report(error)
-        if isinstance(error, Terminated) or run.ending:
+        # A run that can be resumed needs the policy's answer on record, even if it is stopping.
+        if isinstance(error, Terminated) or (run.ending and run.ending.status not in ("paused", "failed")):
             raise run.stop("terminated", error)
         if error is refusal:  # the caller's own word, such as a warning of a loop, which no policy may hide
             raise error
@@ -250,9 +251,9 @@ def _fail(ctx: "Context", raised: BaseException) -> HarnessError:
     began = ctx.running and ctx.effect == "write" and not ctx.composite
     if ctx.error is not None and not (began and isinstance(error, ToolError)):
         return ctx.error  # of what comes after a time-out, only word that a write did nothing is news
-    if isinstance(error, ToolError):
+    if isinstance(error, ToolError) or not began:
         run.unsettled.pop(ctx.path, None)
-    elif began:
+    else:
         cause = error
         error = OutcomeUnknown(
             f"{cause.message}; it may or may not have taken effect, and must not be repeated"
@@ -308,6 +309,8 @@ async def _restart(ctx: "Context", error: HarnessError, delay: float, since: int
     """Wait to try again. A composite is resumed from its events, so that nothing is done twice."""
     run = ctx.run
     run.append("restarted", ctx.step.kind, ctx.path, encode({"error": describe(error), "delay": delay}), 0.0)
+    if run.ending:
+        raise asyncio.CancelledError
     await asyncio.sleep(delay)
     if run.pausing:
         raise Waiting

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from pyharness.errors import ToolError, UsageError
+from pyharness.errors import Cancelled, ToolError, UsageError
 from pyharness.kernel.admission import APPROVAL_SECONDS, Check, Gates
 from pyharness.kernel.breakers import Breaker
 from pyharness.kernel.codec import Codec
@@ -294,7 +294,9 @@ def caller(
 
     def call_unless_cancelled(ctx: "Context", argument: Any) -> Any:
         if ctx.abandoned or ctx.run.ending:
-            raise ToolError(f"{ctx.step.name} was cancelled before it began")
+            # After a time-out this settles the write. Otherwise it is no answer, and a resume tries again.
+            ctx.running = ctx.error is not None
+            raise (ToolError if ctx.running else Cancelled)(f"{ctx.step.name} was cancelled before it began")
         try:
             return call(ctx, argument)
         except StopIteration as error:  # a future cannot carry it

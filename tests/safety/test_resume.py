@@ -1,6 +1,7 @@
 """Resume does again only what was not finished, and only with the code that began the run."""
 
 import asyncio
+import threading
 
 import pytest
 from probes import Probe, kinds, told, until
@@ -305,3 +306,46 @@ async def test_a_run_of_ten_thousand_steps_resumes_where_it_stopped(harness):
 
     failed = await harness.run(flow, budget=Budget(max_steps=10_002))
     assert ((await harness.resume(flow, failed.run_id)).output, len(ran)) == ((10_000, "done"), 10_000)
+
+
+async def test_a_failure_that_comes_as_the_harness_closes_is_still_retried(db):
+    closing = []
+
+    @tool(effect="read")
+    async def look(item: str) -> str:
+        if closing:
+            return "found"
+        closing.append(asyncio.create_task(harness.aclose()))
+        await asyncio.sleep(0)
+        raise OSError
+
+    async def flow(ctx: Context) -> list[str]:
+        return await ctx.map(look, "a")
+
+    harness = Harness(db)
+    paused = await harness.run(flow)
+    await closing[0]
+    async with Harness(db) as other:
+        assert (paused.status, (await other.resume(flow, paused.run_id)).output) == ("paused", ["found"])
+
+
+async def test_a_blocking_write_that_closing_kept_from_its_thread_runs_on_resume(db, monkeypatch):
+    monkeypatch.setattr("pyharness.kernel.host.MAX_THREADS", 1)
+    entered, release, paid = threading.Event(), threading.Event(), []
+
+    def pay(item: str) -> str:
+        entered.set()
+        release.wait()
+        paid.append(item)
+        return item
+
+    async def flow(ctx: Context) -> list[str]:
+        return await ctx.map(pay, "ab")
+
+    async with Harness(db) as harness:
+        run = harness.start(flow)
+        await until(entered.is_set)
+        await asyncio.sleep(0.02)
+        asyncio.get_running_loop().call_soon(release.set)
+    async with Harness(db) as harness:
+        assert ((await harness.resume(flow, run.run_id)).output, sorted(paid)) == (["a", "b"], ["a", "b"])
