@@ -382,6 +382,27 @@ async def test_an_owner_that_was_cut_off_cannot_use_a_business_key_that_it_lost(
     assert paid == ["7"]
 
 
+async def test_commits_go_on_after_a_refused_erasure(opened):
+    store = opened()
+    for _ in range(8):
+        await store.erase(run=await completed(store))
+    live = started(store, session="s")
+    with pytest.raises(Conflict):
+        await store.erase(session="s")
+    live.append("completed", "run", "", b"{}")
+    await store.flush(live)
+    assert live.stored == 3
+
+
+async def test_a_commit_too_large_for_one_statement_is_stored_whole(opened):
+    store = opened()
+    journals = [started(store) for _ in range(3)]
+    for journal in journals:
+        journal.append("finished", "tool", "fetch#0", b"1" * (30 << 20))
+    await asyncio.gather(*map(store.flush, journals))
+    assert await store.read([each.id for each in journals]) == [each.data() for each in journals]
+
+
 async def test_an_idle_owner_keeps_its_runs_for_many_leases(db, opened):
     store = opened(lease=1)
     journal = started(store)

@@ -66,10 +66,11 @@ RETURN owner IS NOT NULL AND (
 
 -- Whoever changes a run first locks its session, or else its id. So a session's versions rise in order of
 -- commit. Taking locks in order avoids deadlock, and having 1,024 in all bounds the server's lock table.
+CREATE FUNCTION pyharness.slot(name text) RETURNS integer LANGUAGE sql IMMUTABLE RETURN hashtext(name) & 1023;
 CREATE FUNCTION pyharness.lock(names text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(1887004769, slot)
-    FROM (SELECT DISTINCT hashtext(name) & 1023 AS slot FROM unnest(names) AS name ORDER BY 1) AS slots;
+    FROM (SELECT DISTINCT pyharness.slot(name) AS slot FROM unnest(names) AS name ORDER BY 1) AS slots;
 END $$;
 
 -- Fences off the other owners who were executing in a run's session, or says why not.
@@ -107,23 +108,31 @@ BEGIN
 END $$;
 
 -- Stores each batch or says why not. A conflict is found before the batch changes a row, so it fails no other.
-CREATE FUNCTION pyharness.commit(me bigint, batches jsonb, payloads bytea[]) RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION pyharness.commit(me bigint, batches jsonb, payloads bytea) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     batch jsonb;
     payload bytea;
     r pyharness.runs;
-    held pyharness.runs;
+    held record;
     conflict text;
     conflicts text[] := '{}';
+    start integer := 1;
 BEGIN
-    PERFORM pyharness.lock(array_agg(coalesce(b #>> '{row,session}', b #>> '{row,run}'))
-        || array_agg(b #>> '{row,alias}')) FROM jsonb_array_elements(batches) AS b;
-    FOREACH payload IN ARRAY payloads LOOP
-        batch := batches -> cardinality(conflicts);
-        r := jsonb_populate_record(NULL::pyharness.runs, (batch -> 'row') || batch);
+    IF jsonb_array_length(batches) > 1 OR batches #>> '{0,alias}' IS NOT NULL THEN
+        PERFORM pyharness.lock(array_agg(coalesce(b ->> 'session', b ->> 'run')) || array_agg(b ->> 'alias'))
+        FROM jsonb_array_elements(batches) AS b;
+    ELSE  -- one lock needs no order, and an expression costs far less than a query
+        conflict := pg_advisory_xact_lock(1887004769,
+            pyharness.slot(coalesce(batches #>> '{0,session}', batches #>> '{0,run}')));
+    END IF;
+    FOR at IN 0 .. jsonb_array_length(batches) - 1 LOOP
+        batch := batches -> at;
+        payload := substr(payloads, start, (batch -> 'bytes')::integer);
+        start := start + length(payload);
+        r := jsonb_populate_record(r, batch);
         r.owner := CASE WHEN NOT (batch -> 'release')::boolean THEN me END;
         conflict := NULL;
-        SELECT * INTO held FROM pyharness.runs WHERE run = r.run;
+        SELECT epoch, events INTO held FROM pyharness.runs WHERE run = r.run;
         IF payload = '' THEN
             NULL;  -- it only gives the run up
         ELSIF held.epoch <> r.epoch OR coalesce(held.events, 0) <> (batch -> 'first')::bigint THEN
@@ -138,7 +147,7 @@ BEGIN
                 SELECT format('run %s took this turn of the session first; try again', run) INTO conflict
                 FROM pyharness.runs WHERE session = r.session AND position = r.position;
             END IF;
-            IF held.run IS NULL AND r.alias IS NOT NULL THEN
+            IF held.epoch IS NULL AND r.alias IS NOT NULL THEN
                 PERFORM FROM pyharness.runs WHERE alias = r.alias;
                 conflict := CASE WHEN FOUND THEN 'another run has this run id already' ELSE conflict END;
             END IF;
@@ -154,7 +163,7 @@ BEGIN
         END IF;
         conflicts := array_append(conflicts, conflict);
     END LOOP;
-    RETURN conflicts;
+    RETURN to_jsonb(conflicts);
 END $$;
 
 -- Makes `me` a run's owner, or says why not. If that has happened since epoch `seen`, the answer was lost.

@@ -4,6 +4,7 @@ The server ends that connection if it is silent for a lease, so a frozen worker 
 """
 
 import contextlib
+import json
 import threading
 import time
 from collections import deque
@@ -11,6 +12,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
+
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
 
 from pyharness._core import Journal, Outbox, Signer, segment_lines
 from pyharness.errors import Conflict, HarnessError, UsageError
@@ -62,6 +67,10 @@ class Writer:
 
     def _announce(self, db: Db) -> None:
         db.execute("SELECT set_config('idle_session_timeout', %s, false)", [f"{self._lease}s"])
+        # Every statement here is answered from an index, and planning one costs more than running it.
+        db.execute("SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off")
+        db.prepare_threshold = None  # psycopg drops all prepared statements at a rollback, if it has made any
+        _checked(db.pgconn.prepare(b"commit", b"SELECT pyharness.commit($1, $2, $3)"))
         if self.owner:
             # This also waits for the connection before to end, and so for any commit of its to be settled.
             db.execute("SELECT pg_advisory_lock(%s)", [self.owner])
@@ -107,14 +116,16 @@ class Writer:
         if self.owner:
             self.abandoned += abandoned
 
-    def _store(self, batches: list[tuple[str, bytes]], db: Db) -> list[str | None]:
+    def _store(self, batches: list[tuple[bytes, bytes]], db: Db) -> list[str | None]:
         while len(batches) > 1 and sum(len(data) for _, data in batches) > MAX_STATEMENT:
             batches = batches[: len(batches) // 2]
         if self.abandoned:
             self._release_abandoned(db)
-        described, payloads = f"[{','.join(text for text, _ in batches)}]", [data for _, data in batches]
-        query = "SELECT pyharness.commit(%s, %s::jsonb, %b)"
-        conflicts: list[str | None] = one(db, query, self.owner, described, payloads)[0]
+        described, events = zip(*batches, strict=True)
+        values = [b"%d" % self.owner, b"[%b]" % b",".join(described), b"".join(events)]
+        # Straight to libpq: a cursor would double the cost, and wait for the GIL several times.
+        result = _checked(db.pgconn.exec_prepared(b"commit", values, [0, 0, 1]))
+        conflicts: list[str | None] = json.loads(result.get_value(0, 0) or b"")
         return conflicts
 
     def _release_abandoned(self, db: Db) -> None:
@@ -149,6 +160,12 @@ class Writer:
                 self.link.call(self._release_abandoned, repeat=False)
             raise
         raise Conflict(conflict)
+
+
+def _checked(result: PGresult) -> PGresult:
+    if result.status == ExecStatus.FATAL_ERROR:
+        raise error_from_result(result)
+    return result
 
 
 def lines_of(db: Db, run: str) -> bytes:

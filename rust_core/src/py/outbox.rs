@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use serde::Serialize;
 use serde_json::json;
 
 use super::audit::Signer;
 use super::journal::{Journal, Tap};
 use super::store::RunInfo;
 use crate::journal::archive::{self, BusinessKey, Segment, parse_row};
+use crate::journal::check::Row;
 use crate::journal::outbox::{self, Commit};
 use crate::journal::run::{self, Batch};
 use crate::journal::{Error, lock};
@@ -22,13 +24,26 @@ struct Outbox {
     taken: Mutex<Option<Commit>>,
 }
 
-fn described(batch: &Batch) -> (String, Vec<u8>) {
-    let Batch { row, epoch, first, seal, join, executing, release, data, .. } = batch;
-    let fields = json!({
-        "row": row, "epoch": epoch, "first": first, "seal": seal,
-        "steal": join.map(|join| join.steal), "executing": executing, "release": release,
-    });
-    (fields.to_string(), data.clone())
+/// A batch apart from its events. `steal` is null unless it joins a session.
+#[derive(Serialize)]
+struct Described<'a> {
+    #[serde(flatten)]
+    row: &'a Row,
+    epoch: i64,
+    executing: bool,
+    first: u64,
+    bytes: usize,
+    seal: Option<&'a str>,
+    steal: Option<bool>,
+    release: bool,
+}
+
+fn described(batch: &Batch) -> (Vec<u8>, Vec<u8>) {
+    let &Batch { ref row, epoch, executing, first, ref data, ref seal, join, release, .. } = batch;
+    let (bytes, seal, steal) = (data.len(), seal.as_deref(), join.map(|join| join.steal));
+    let mut text = Vec::new();
+    archive::push_object(&mut text, &Described { row, epoch, executing, first, bytes, seal, steal, release });
+    (text, data.clone())
 }
 
 #[pymethods]
@@ -54,7 +69,7 @@ impl Outbox {
         Ok(Journal(py.detach(|| run::Journal::adopt(&self.outbox, row, lines, epoch, foreground))?))
     }
 
-    fn take(&self, py: Python<'_>, wait: f64) -> Vec<(String, Vec<u8>)> {
+    fn take(&self, py: Python<'_>, wait: f64) -> Vec<(Vec<u8>, Vec<u8>)> {
         py.detach(|| {
             if wait > 0.0 {
                 self.outbox.wait(Duration::from_secs_f64(wait));
