@@ -11,7 +11,7 @@ from test_docs import ROOT, run_page
 from workers import Workers, until
 
 from benchmarks.cluster import free_port
-from pyharness import ToolError, tool
+from pyharness import Context, ToolError, tool
 from pyharness.audit import verify
 from pyharness.integrations.temporal import Activities, Decision, Job, RunWorkflow
 from pyharness.journal import read_events
@@ -115,6 +115,29 @@ async def test_an_approval_that_expires_ends_the_workflow(serve, submit):
         with pytest.raises(WorkflowFailureError) as raised:
             await (await submit("refund", "7")).result()
     assert "expired" in str(raised.value.cause.cause)
+
+
+async def test_terminating_the_workflow_leaves_the_run_paused(harness, serve, submit):
+    began = asyncio.Event()
+
+    @tool(effect="read")
+    async def poll(order: str, ctx: Context) -> None:
+        """Take steps until one is refused."""
+        began.set()
+        while True:
+            await ctx.call(wait, order)
+
+    @tool(effect="read")
+    async def wait(order: str) -> None:
+        """Wait a little."""
+        await asyncio.sleep(0.5)
+
+    async with serve(poll):
+        handle = await submit("poll", "7")
+        await began.wait()
+        await handle.terminate()
+        await until(harness.unfinished)
+    assert (await statuses(harness))[-1] == "paused"
 
 
 @pytest.mark.parametrize("name", ["slow", "refund"])
