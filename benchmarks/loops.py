@@ -1,6 +1,6 @@
 """Score the loop detector on recorded runs, beside the plain rule `stale(4)`.
 
-    python benchmarks/loops.py RUNS.jsonl
+    python -m benchmarks.loops RUNS.jsonl
 
 docs/loops.md describes the file. Only a run's first alarm counts. The exit status is 1 if the
 detector alarms on more than 1% of the successful runs, or catches under 94% of those that hit a step limit.

@@ -87,7 +87,7 @@ class HarnessAgent(agents.Agent):
         def forget(task: "asyncio.Task[None]") -> None:
             del self._following[task]
             if not task.cancelled() and (error := task.exception()):
-                log.error("a turn of a LiveKit session was not completed", exc_info=error)
+                log.error("a turn of a LiveKit session was not completed (%s)", type(error).__name__)
 
         task = asyncio.create_task(work)
         self._following[task] = speech
