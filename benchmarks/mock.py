@@ -7,7 +7,7 @@ of the URL's path chooses the script:
     /answer   a short answer            /tools   one call of each tool, a turn at a time, then the answer
     /burst    500 tokens in one write   /paced   100 tokens at 50 a second
     /stall    one token, then silence   /seen    what arrived since the last look, for checking the work
-    /traces   a collector, which counts spans
+    /cut      one token, then a close   /traces  a collector, which counts spans
 """
 
 import contextlib
@@ -89,8 +89,14 @@ class _Connection:
 
 
 class _Server:
-    def __init__(self) -> None:
+    def __init__(self, certificate: str | None = None) -> None:
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        if certificate:
+            import ssl  # Here, so that it is no part of the memory of a client that imports this module.
+
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(certificate)
+            self.listener = context.wrap_socket(self.listener, server_side=True)
         self.selector = selectors.DefaultSelector()
         self.answer = b"".join(_text(len(ANSWER)))
         self.burst = b"".join(_text(BURST_TOKENS))
@@ -165,6 +171,9 @@ class _Server:
                 self.pace(now, connection, 0)
             case b"stall":
                 connection.send(self.paced[0])
+            case b"cut":
+                if connection.send(self.paced[0]):
+                    connection.socket.shutdown(socket.SHUT_WR)
             case b"traces":
                 self.spans += b"".join(body).count(b'"spanId"')
                 connection.send(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
@@ -188,13 +197,13 @@ class _Server:
 
 
 @contextlib.contextmanager
-def running() -> Iterator[str]:
-    """Start the server in another process, and give its URL."""
-    command = [sys.executable, "-m", __name__]
+def running(*certificate: str) -> Iterator[str]:
+    """Start the server in another process, and give its URL. A PEM file with its key turns TLS on."""
+    command = [sys.executable, "-m", __name__, *certificate]
     root = Path(__file__).parent.parent
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
         assert process.stdout
-        yield f"http://127.0.0.1:{int(process.stdout.readline())}"
+        yield f"{'https' if certificate else 'http'}://127.0.0.1:{int(process.stdout.readline())}"
 
 
 def seen(url: str) -> dict[str, Any]:
@@ -207,4 +216,4 @@ def seen(url: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    _Server().serve()
+    _Server(*sys.argv[1:]).serve()
