@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from records import compact, completed, fill, rewrite, sql, started
 
+from pyharness import Harness
 from pyharness.audit import anchor, export_archive, import_archive, keygen, verify
 from pyharness.errors import BrokenRecord, Conflict, StoreError, UsageError
 from pyharness.journal import open_store, read_events
@@ -114,6 +115,14 @@ async def test_a_signed_run_is_not_added_to_without_a_key(run):
         with pytest.raises(UsageError, match="is signed"):
             await refused
     await store.close()
+    assert await verify(DB, keys=KEYS)
+
+
+async def test_a_signed_store_takes_no_new_run_without_a_key(run):
+    async with Harness(DB) as harness:
+        for run_id in None, "mine":
+            with pytest.raises(UsageError, match="store is signed"):
+                await harness.run(lambda: "unsigned", run_id=run_id)
     assert await verify(DB, keys=KEYS)
 
 

@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import TypeVar
 
 from pyharness._core import Journal, RunInfo, Sqlite, Tap
-from pyharness.errors import StoreError
+from pyharness.errors import StoreError, UsageError
 from pyharness.journal import erasure, flush
 from pyharness.journal.keys import Key, signer_for
 from pyharness.journal.store import feed
@@ -31,6 +31,7 @@ class SqliteStore:
         memory = os.fspath(path) == ":memory:"
         signer = None if key is None else signer_for(key)
         self._inline = memory and key is None  # nothing to wait for, so no thread is worth its hop
+        self._may_begin = key is not None
         self._reading = threading.RLock()
         self._writing = self._reading if memory else threading.RLock()  # memory has one connection
         self._dumping = self._reading if memory else threading.RLock()
@@ -56,6 +57,11 @@ class SqliteStore:
         return await asyncio.get_running_loop().run_in_executor(self._worker, locked)
 
     def begin(self, alias: str | None, session: str | None) -> Journal:
+        if not self._may_begin:
+            with self._reading:
+                if self._db.is_signed():  # one unsigned run would fail `verify --key` for good
+                    raise UsageError("this store is signed, so give a key to sign what is added to it")
+            self._may_begin = True
         return self._db.begin(alias, session)
 
     async def claim(self, run: str, *, foreground: bool = False, steal: bool = False) -> Journal:

@@ -127,6 +127,10 @@ impl Sqlite {
         Ok((first, version, infos(changed)))
     }
 
+    fn is_signed(&self, py: Python<'_>) -> PyResult<bool> {
+        self.query(py, true, |reader| reader.is_signed())
+    }
+
     fn segments(&self, py: Python<'_>, after: i64, limit: u32) -> PyResult<Vec<(i64, String, Vec<u8>)>> {
         self.query(py, false, |reader| reader.segments(after, limit))
     }

@@ -21,6 +21,13 @@ pub struct Held {
 }
 
 impl Reader<'_> {
+    /// Whether the store began signed, and still is.
+    pub fn is_signed(&self) -> Result<bool> {
+        let sql = "SELECT (SELECT seal FROM segments ORDER BY cursor LIMIT 1) IS NOT NULL
+            AND (SELECT seal FROM segments ORDER BY cursor DESC LIMIT 1) IS NOT NULL";
+        Ok(self.db.query_row(sql, [], |row| row.get(0))?)
+    }
+
     /// The runs that `clause` selects.
     pub fn rows(&self, clause: &str, params: impl Params) -> Result<Vec<Held>> {
         let mut query = self.db.prepare_cached(&format!("SELECT * FROM runs {clause}"))?;
