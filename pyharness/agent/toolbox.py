@@ -13,6 +13,8 @@ from pyharness.kernel.tool import Runnable, Tool
 class _Results(Codec):
     """A tool's result is only ever shown to a model, so its caller gets the JSON."""
 
+    unstated = "This call took effect. Its result is not known."
+
     def store(self, value: Any, argument: Any) -> tuple[bytes, bytes]:
         data = encode(value)
         return data, data

@@ -48,6 +48,7 @@ class Codec:
     """
 
     derived = False  # whether the value is left out of the journal, as the step's children give it again
+    unstated: Any = None  # the result of a write that is said to have happened, if none is given
 
     def __init__(self, annotation: Any = Any, field: str = "") -> None:
         self.annotation, self.field = annotation, field

@@ -48,7 +48,7 @@ def _settled(ctx: "Context", past: StepRecord, argument: Any) -> Any:
     """The result that a decision gave a write. One that does not fit is asked for again."""
     run, codec = ctx.run, ctx.step.codec
     try:
-        given = None if past.output == b"null" else codec.load(past.output or b"")
+        given = codec.unstated if past.output == b"null" else codec.load(past.output or b"")
         value, payload = codec.given(given, argument)
     except HarnessError as error:
         run.append(

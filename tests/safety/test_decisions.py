@@ -223,6 +223,28 @@ async def test_the_index_lists_only_the_runs_that_have_something_pending(harness
     assert await harness.store.pending() == [] and await verify(harness.store)
 
 
+async def test_a_model_is_told_that_a_write_settled_with_no_result_took_effect(harness, server):
+    agent = Agent("a", server.endpoint, tools=[Probe("pay", OSError).tool])
+    server.add(Call("pay"), "Sorry", "Yes")
+    await decide(harness, await harness.run(agent, "Pay", session="s"), "happened")
+    await harness.run(agent, "Did it work?", session="s")
+    assert told(server)[0].startswith("This call took effect")
+
+
+async def test_a_resumed_model_is_told_so_too(db, server):
+    pay = Probe("pay", held=True)
+    agent = Agent("a", server.endpoint, tools=[pay.tool])
+    server.add(Call("pay"), "Paid")
+    async with Harness(db) as harness:
+        run = harness.start(agent, "Pay")
+        await until(lambda: pay.calls)
+        await harness.aclose(timeout=0)
+    async with Harness(db) as harness:
+        await decide(harness, await harness.resume(agent, run.run_id), "happened")
+        assert (await harness.resume(agent, run.run_id)).output == "Paid"
+    assert told(server)[0].startswith("This call took effect")
+
+
 async def test_a_revision_loop_cannot_refund_one_order_twice(harness, server):
     refunds = []
 

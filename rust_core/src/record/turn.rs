@@ -176,6 +176,9 @@ impl<'a> Record<'a> {
                 && self.steps.iter().any(|step| step.is_inside(call.path))
         };
         Ok(match call.state {
+            State::Happened if call.output == Some(b"null") => {
+                "This call took effect. Its result is not known.".into()
+            }
             State::Finished | State::Happened => as_text(call.output.unwrap_or_default()),
             State::Asked | State::Approved if self.is_over() => NOT_RUN.into(),
             State::Asked | State::Approved if call.expires_us.is_some_and(|time| time < now_us()) => {
