@@ -68,6 +68,8 @@ class Harness:
         self._owns_store = isinstance(store, str | os.PathLike)
         if isinstance(store, str | os.PathLike):
             store = open_store(store, key=key)
+        elif not hasattr(store, "begin"):
+            raise UsageError(f'Harness takes a path, ":memory:" or a store, not a {type(store).__name__}')
         elif key is not None:
             raise UsageError("with a store of your own, give key= to that store")
         self.store: Store = store
@@ -141,7 +143,9 @@ class Harness:
         live = self._live.get(run_id)
         if live is not None and live._run.ending is None and not live._run.pausing:
             return live
-        run = Execution(self._host, run_id, budget or DEFAULT_BUDGET, deps, EventQueue())
+        run = Execution(
+            self._host, run_id, _checked(budget) if budget else DEFAULT_BUDGET, deps, EventQueue()
+        )
         return self._launch(Driver(run, Request(as_runnable(runnable), run_id)))
 
     async def resume(
@@ -325,7 +329,7 @@ class Harness:
         if session is not None and history is not None:
             raise UsageError("give session= or history=, not both: a session keeps its own history")
         session = self._session(session, user)
-        run = Execution(host, run_id or "", budget or DEFAULT_BUDGET, deps, events)
+        run = Execution(host, run_id or "", _checked(budget) if budget else DEFAULT_BUDGET, deps, events)
         try:
             run.input, stored = accept(runnable, input, run)
         except Unstorable as error:
@@ -361,3 +365,9 @@ class Harness:
     def _execution(self, run_id: str) -> Execution | None:
         live = self._live.get(run_id)
         return live._run if live is not None and live._run.opened else None
+
+
+def _checked(budget: object) -> Budget:
+    if not isinstance(budget, Budget):
+        raise UsageError(f"budget= takes a Budget, as in Budget(max_steps=20), not a {type(budget).__name__}")
+    return budget

@@ -194,3 +194,12 @@ async def test_memory_stays_flat_over_ten_thousand_closed_sessions(harness):
 
     early = await calls(0, 2000)
     assert await calls(2000, 10_000) - early < 2000
+
+
+async def test_a_store_or_a_budget_of_the_wrong_type_is_refused(harness):
+    with pytest.raises(UsageError, match="takes a path"):
+        Harness(None)
+    with pytest.raises(UsageError, match="takes a Budget"):
+        await harness.run(lambda: 1, budget={"max_steps": 5})
+    with pytest.raises(UsageError, match="takes a Budget"):
+        await harness.resume(lambda: 1, "run", budget=5)
