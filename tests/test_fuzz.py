@@ -67,7 +67,7 @@ def mutants():
         rng, end = random.Random(os.environ.get("PYHARNESS_FUZZ_SEED", "0")), time.process_time() + SECONDS
         for number in itertools.count():
             if number >= count and time.process_time() >= end:
-                last = f"none of {number:,}"
+                last = f"{number:,} inputs passed"
                 return
             data = rng.choice(seeds)
             for _ in range(rng.choice([0, 1, 1, 1, 1, 1, 2, 2, 3, 8])):
@@ -76,7 +76,7 @@ def mutants():
             yield rng, data
 
     yield mutants
-    print(f"The failing input: {last!r}")
+    print(last if isinstance(last, str) else f"The failing input: {last!r}")
 
 
 def outcome(pieces):
