@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from pyharness.testing import Call
+
 ROOT = Path(__file__).parent.parent
 # A page that needs an extra or a service says so, and tests/services runs it.
 NEEDS_SERVICES = "<!-- run by make test-services -->"
@@ -33,12 +35,21 @@ def run_page(page, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and NEEDS_SERVICES not in page.read_text()],
+    [page for page in PAGES[1:] if blocks(page) and NEEDS_SERVICES not in page.read_text()],
     ids=lambda p: p.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, monkeypatch)
+
+
+def test_the_readmes_agent_answers(server, tmp_path, monkeypatch, capsys):
+    page = tmp_path / "README.md"
+    page.write_text(PAGES[0].read_text().replace("http://127.0.0.1:8080/v1", server.url).replace("qwen3", "scripted"))
+    server.add(Call("lookup_order", {"order_id": "1042"}), "It has shipped.")
+    monkeypatch.chdir(tmp_path)
+    run_page(page, monkeypatch)
+    assert (capsys.readouterr().out, server.requests[1]["messages"][-1]["content"]) == ("It has shipped.\n", "shipped")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
