@@ -378,7 +378,9 @@ def test_a_stalled_collector_keeps_nothing_alive_and_memory_flat(db, collector):
     assert (alive, done.stderr) == (0, "")
     assert whole < half * 1.05
     assert total(page, RUNS, status="completed") == 10_000
-    assert 15_000 < total(page, "pyharness_dropped_spans_total") < dropped == 20_000 - len(collector.spans)
+    assert 15_000 < total(page, "pyharness_dropped_spans_total") < dropped
+    # The batch that the collector holds may be sent again, or given up on.
+    assert 20_000 - dropped in (0, len({span["spanId"] for span in collector.spans}))
 
 
 def test_the_child_of_a_fork_reports_its_own_runs_and_not_its_parents(db, collector):
