@@ -121,7 +121,7 @@ async def test_a_signed_run_is_not_added_to_without_a_key(run):
 async def test_a_signed_store_takes_no_new_run_without_a_key(run):
     async with Harness(DB) as harness:
         for run_id in None, "mine":
-            with pytest.raises(UsageError, match="store is signed"):
+            with pytest.raises((UsageError, Conflict), match="store is signed"):
                 await harness.run(lambda: "unsigned", run_id=run_id)
     assert await verify(DB, keys=KEYS)
 

@@ -45,11 +45,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_readmes_agent_answers(server, tmp_path, monkeypatch, capsys):
     page = tmp_path / "README.md"
-    page.write_text(PAGES[0].read_text().replace("http://127.0.0.1:8080/v1", server.url).replace("qwen3", "scripted"))
+    page.write_text(
+        PAGES[0].read_text().replace("http://127.0.0.1:8080/v1", server.url).replace("qwen3", "scripted")
+    )
     server.add(Call("lookup_order", {"order_id": "1042"}), "It has shipped.")
     monkeypatch.chdir(tmp_path)
     run_page(page, monkeypatch)
-    assert (capsys.readouterr().out, server.requests[1]["messages"][-1]["content"]) == ("It has shipped.\n", "shipped")
+    assert (capsys.readouterr().out, server.requests[1]["messages"][-1]["content"]) == (
+        "It has shipped.\n",
+        "shipped",
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

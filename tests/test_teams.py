@@ -116,3 +116,13 @@ async def test_each_agent_has_its_own_model_and_its_own_bill(harness, server):
 def test_colleagues_must_agree_on_the_output(server):
     with pytest.raises(errors.UsageError, match="same output"):
         Agent("a", server.endpoint, handoffs=[Agent("b", server.endpoint, output=Ticket)])
+
+
+async def test_a_flows_typed_input_stays_out_of_its_sessions_history(harness, server):
+    async def classify(ticket: Ticket) -> Ticket:
+        return ticket
+
+    server.add("Hello.")
+    await harness.run(classify, Ticket(topic="internal"), session="s")
+    await harness.run(Agent("a", server.endpoint), "Hi", session="s")
+    assert server.requests[0]["messages"] == [{"role": "user", "content": "Hi"}]

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from pyharness import audit
-from pyharness.cli.stores import opened
+from pyharness.cli.stores import check_exists, opened
 from pyharness.cli.terminal import safe
 
 
@@ -94,6 +94,7 @@ def _keygen(args: argparse.Namespace) -> int:
 
 
 async def _verify(args: argparse.Namespace) -> int:
+    check_exists(args.source)
     with _progress() as progress:
         found = await audit.verify(
             args.source, keys=args.key, anchors=args.anchor, partial=args.partial, progress=progress

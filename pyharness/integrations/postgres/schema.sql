@@ -151,6 +151,13 @@ BEGIN
                 PERFORM FROM pyharness.runs WHERE alias = r.alias;
                 conflict := CASE WHEN FOUND THEN 'another run has this run id already' ELSE conflict END;
             END IF;
+            IF held.epoch IS NULL AND batch ->> 'seal' IS NULL THEN
+                -- One unsigned run would fail `verify --key` for good.
+                PERFORM WHERE (SELECT seal FROM pyharness.segments ORDER BY cursor LIMIT 1) IS NOT NULL
+                    AND (SELECT seal FROM pyharness.segments ORDER BY cursor DESC LIMIT 1) IS NOT NULL;
+                conflict := CASE WHEN FOUND THEN 'this store is signed, so give a key to sign what is added to it'
+                    ELSE conflict END;
+            END IF;
             IF conflict IS NULL AND batch ->> 'steal' IS NOT NULL THEN
                 conflict := pyharness.clear_session(r, me, (batch -> 'steal')::boolean);
             END IF;

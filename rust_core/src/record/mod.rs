@@ -104,6 +104,7 @@ pub struct Record<'a> {
 /// The fields of any payload that the fold reads.
 #[derive(Deserialize)]
 struct Fields<'a> {
+    kind: Option<&'a str>,
     effect: Option<&'a str>,
     #[serde(borrow)]
     input: Option<&'a RawValue>,

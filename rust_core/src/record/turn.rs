@@ -83,7 +83,9 @@ impl<'a> Record<'a> {
         if guarded && !self.passed("input_guard#0") {
             return Ok(turn);
         }
-        if let Some(input) = opening.input {
+        // A flow's state is not something that the user said.
+        let said = |input: &&RawValue| opening.kind == Some("agent") || input.get().starts_with('"');
+        if let Some(input) = opening.input.filter(said) {
             turn.messages.push(text_message("user", &as_text(input.get().as_bytes())));
         }
         let mut rounds = self.rounds(&mut turn)?;
