@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from time import monotonic
 from typing import Any, TypeAlias
 
 from pyharness._core import Reply, text_message
@@ -148,6 +149,7 @@ async def _complete(ctx: Context, call: Call) -> Reply:
         if cap is not None and isinstance(error, TruncatedReply):
             raise run.stop("terminated", run.budget.exceeded(limit)) from error
         raise
+    run.yielded = monotonic()  # the loop has had its turn, so the next step need not give it one
     if meter is not None:
         call.charge(meter, reply.input_tokens, reply.output_tokens, reply.cached_tokens)
     return reply

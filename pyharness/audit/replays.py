@@ -94,7 +94,6 @@ class _Tape:
 
 
 class Replay(Execution):
-    replay_only = True
     divergence: Divergence | None = None
 
     def __init__(self, host: Host, info: RunInfo, data: bytes, deps: Any) -> None:
@@ -103,7 +102,7 @@ class Replay(Execution):
         super().__init__(host, info.alias or info.id, Budget(**opening.get("budget", {})), deps, None)
         self._tape = _Tape(info.id, data)
         self.use(cast(Journal, self._tape))
-        self.recorded, self.stand_in = read_steps(data), self._stand_in
+        self.recorded, self.replay_only, self.stand_in = read_steps(data), True, self._stand_in
         self.history = encode_history(opening.get("history", []))
         ended = self._record.status in ("completed", "failed", "terminated")
         self._ending = json.loads(self._record.ending or b"{}") if ended else {}

@@ -7,13 +7,14 @@ can restart it, and no `except Exception` can swallow it.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyharness._core import Journal, RunRecord, StepRecord
 from pyharness.errors import Cancelled, HarnessError
+from pyharness.kernel.codec import Mask
 from pyharness.kernel.events import EventQueue, RunEvent
 from pyharness.kernel.failures import locate
 from pyharness.kernel.host import Host
@@ -48,42 +49,59 @@ class Waiting(BaseException):
     """Unwinds a branch that waits for a decision, or is paused. Other branches carry on."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Execution:
-    journal: Journal
-    append: Callable[[str, str, str, bytes, float], int]
+    host: Host
+    id: str
+    budget: Budget
+    deps: Any
+    events: EventQueue | None
+    journal: Journal = field(init=False)
+    append: Callable[[str, str, str, bytes, float], int] = field(init=False)
+    mask: Mask | None = None
+    app: str | None = None
 
-    # What most runs never change.
-    held = False  # whether the host holds the journal for it
-    opened = False  # whether it is the one that executes the run
-    ending: Ending | None = None
-    task: "asyncio.Task[Any] | None" = None
+    # What it was given.
+    input: Any = None
+    history: list[bytes] = field(default_factory=list)
     session: Session | None = None
-    meter: Meter | None = None  # only with a limit on tokens or cost
-    gate: "asyncio.Future[None] | None" = None  # what writes wait for, while the run is speculative
-    committed = True
-    pausing = False
-    overtaken = False  # a later run has joined its session
-    replay_only = False  # a step that is not in the journal is an error
-    stand_in: Callable[..., Awaitable[Any]] | None = None  # with `replay_only`, what answers for every step
-    may_write = True  # a fork does not, unless it was asked to
-    claimed_at = 0  # how many events must be stored before this run is known to be the only owner
-    last_text = " "  # the piece that the user was given last
-    steps = 0
-    deadline = inf
-    afterwards: Callable[[], Coroutine[Any, Any, None]] | None = None  # work off the turn's path
-    _alarm: asyncio.TimerHandle | None = None
-    alarm_at = inf
+    turns: list[RunRecord] = field(default_factory=list)
+    recorded: dict[str, dict[str, StepRecord]] = field(default_factory=dict)  # by their parent's prefix
 
-    def __init__(self, host: Host, run_id: str, budget: Budget, deps: Any, events: EventQueue | None) -> None:
-        self.host, self.id, self.budget, self.deps, self.events = host, run_id, budget, deps, events
-        self.mask, self.app = host.settings.mask, host.settings.app
-        self.input: Any = None
-        self.history: list[bytes] = []
-        self.turns: list[RunRecord] = []
-        self.recorded: dict[str, dict[str, StepRecord]] = {}  # steps to replay, by their parent's prefix
-        self.said: list[str] = []  # text delivered that is in no reply of the root agent
-        self.unsettled: dict[str, tuple[str, bytes | None]] = {}  # writes with no outcome: name and input
-        self.watched: dict[Context, asyncio.Task[Any]] = {}
+    # Where it stands.
+    task: "asyncio.Task[Any] | None" = None
+    held: bool = False  # whether the host holds the journal for it
+    opened: bool = False  # whether it is the one that executes the run
+    claimed_at: int = 0  # how many events must be stored before it is known to be the only owner
+    committed: bool = True
+    gate: "asyncio.Future[None] | None" = None  # what writes wait for, while the run is speculative
+    pausing: bool = False
+    overtaken: bool = False  # a later run has joined its session
+    ending: Ending | None = None
+    afterwards: Callable[[], Coroutine[Any, Any, None]] | None = None  # work off the turn's path
+
+    # For a replay or a fork.
+    replay_only: bool = False  # a step that is not in the journal is an error
+    stand_in: Callable[..., Awaitable[Any]] | None = None  # with `replay_only`, what answers for every step
+    may_write: bool = True
+
+    # What it has done.
+    steps: int = 0
+    meter: Meter | None = None  # only with a limit on tokens or cost
+    said: list[str] = field(default_factory=list)  # text delivered that is in no reply of the root agent
+    last_text: str = " "  # the piece that the user was given last
+    unsettled: dict[str, tuple[str, bytes | None]] = field(default_factory=dict)  # writes: name and input
+
+    # Its clock.
+    started: float = 0.0
+    yielded: float = 0.0  # when it last let the loop run
+    deadline: float = inf
+    watched: "dict[Context, asyncio.Task[Any]]" = field(default_factory=dict)
+    alarm_at: float = inf
+    _alarm: asyncio.TimerHandle | None = None
+
+    def __post_init__(self) -> None:
+        self.mask, self.app = self.host.settings.mask, self.host.settings.app
         self.started = self.yielded = monotonic()
 
     def use(self, journal: Journal) -> None:

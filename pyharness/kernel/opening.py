@@ -77,9 +77,13 @@ def record_opening(run: Execution, request: Request, *, speculative: bool) -> No
         extra += b',"app":%b' % encode(run.app)
     if run.budget is not DEFAULT_BUDGET:
         extra += b',"budget":%b' % run.budget.encoded
-    if run.history:
-        extra += b',"history":[%b]' % b",".join(run.history)
-    payload = b'%b,"input":%b%b}' % (encode(fields)[:-1], request.input or b"null", extra)
+    opening = b'%b,"input":%b%b' % (encode(fields)[:-1], request.input or b"null", extra)
+    payload = opening + b"}"
+    if run.history:  # in one copy, as it can be long
+        pieces = run.history.copy()
+        pieces[0] = opening + b',"history":[' + pieces[0]
+        pieces[-1] += b"]}"
+        payload = b",".join(pieces)
     run.append("initializing", "run", step.name, payload, 0.0)
     run.host.hold(run.journal)
     run.open()
