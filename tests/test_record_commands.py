@@ -107,7 +107,7 @@ def test_a_forger_cannot_write_the_verdict(run):
 @pytest.mark.parametrize(
     ("command", "status", "reason"),
     [
-        ("verify missing.db", 1, "no such file"),
+        ("verify missing.db", 2, "no such file"),
         ("verify audit.pem.pub", 1, "not a pyharness store"),
         ("verify runs.db --key audit.pem", 2, "public key"),
         ("erase runs.db --session call-7", 2, "is signed"),
