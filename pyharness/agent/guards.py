@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from pyharness.kernel.admission import judge
+from pyharness.kernel.calling import with_context
 from pyharness.kernel.codec import Codec
 from pyharness.kernel.context import Context
 from pyharness.kernel.step import Step
-from pyharness.kernel.tool import with_context
 
 
 def both(first: Step | None, second: Step | None) -> Step | None:

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 from pyharness._core import Reply, text_message
 from pyharness.agent.voice import Voice
 from pyharness.errors import ModelError, TruncatedReply, UsageError
+from pyharness.kernel.calling import caller
 from pyharness.kernel.codec import Codec, encode
 from pyharness.kernel.context import Context
 from pyharness.kernel.limits import Meter
 from pyharness.kernel.step import Step
 from pyharness.kernel.supervision import OnError
-from pyharness.kernel.tool import caller
 from pyharness.model import Endpoint
 
 Model: TypeAlias = Endpoint | Sequence[Endpoint] | Callable[[Context], Any]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from pyharness._core import text_message
 from pyharness.agent.toolbox import Toolbox
 from pyharness.errors import UsageError
+from pyharness.kernel.calling import caller
 from pyharness.kernel.codec import encode
 from pyharness.kernel.context import Context
-from pyharness.kernel.tool import caller
 
 
 class Rendered(NamedTuple):

@@ -6,6 +6,7 @@ import uuid
 from typing import Any
 
 from pyharness import Agent, Harness, Result, Run, Text, ToolCall, ToolResult
+from pyharness.cli.decisions import user_name
 from pyharness.cli.loading import load
 from pyharness.cli.server import add_server_options, endpoint_from
 from pyharness.cli.terminal import safe
@@ -50,7 +51,7 @@ def _turn(harness: Harness, agent: Any, line: str, session: str) -> Result:
             answer = _ask(safe(f"Approve {pending.name} {encode(pending.arguments).decode()}? [y/N] ")) or ""
             approved = answer.strip().lower() in ("y", "yes")
             harness.wait(
-                harness.decide(result.run_id, pending.id, "approve" if approved else "reject", by="chat")
+                harness.decide(result.run_id, pending.id, "approve" if approved else "reject", by=user_name())
             )
         result = harness.wait(resume(result.run_id))
     return result

@@ -64,7 +64,7 @@ async def list_pending(args: argparse.Namespace) -> int:
 
 
 async def decide(args: argparse.Namespace) -> int:
-    by = _user() if args.by is None else args.by
+    by = user_name() if args.by is None else args.by
     async with _harness(args.store, args.key) as harness:
         await harness.decide(
             args.run_id, args.pending_id, args.decision, by=by, reason=args.reason, result=args.result
@@ -106,7 +106,7 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError("""give JSON, as in '{"id": 7}' or, for text, '"done"'""") from None
 
 
-def _user() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):

@@ -22,13 +22,14 @@ from pyharness.flows.binding import INPUT, Given, Source, bind
 from pyharness.flows.flow import Derived, names
 from pyharness.flows.streams import Rewound, Stream
 from pyharness.kernel.annotations import is_frozen
+from pyharness.kernel.calling import Arguments
 from pyharness.kernel.codec import Codec, encode, masked
 from pyharness.kernel.context import Context
 from pyharness.kernel.failures import as_error
 from pyharness.kernel.signatures import unwrap
 from pyharness.kernel.step import DEFAULT_TIMEOUT, Effect, Step, perform
 from pyharness.kernel.supervision import OnError, Restart
-from pyharness.kernel.tool import Arguments, Tool
+from pyharness.kernel.tool import Tool
 
 _STREAMS = (AsyncIterator, AsyncIterable, AsyncGenerator)
 

@@ -1,16 +1,15 @@
-"""Users' functions as steps: what they declare, and how they are called."""
+"""Users' functions as steps: what they declare, and the step that follows from it."""
 
-import asyncio
-import contextvars
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from pyharness.errors import Cancelled, ToolError, UsageError
+from pyharness.errors import UsageError
 from pyharness.kernel.admission import APPROVAL_SECONDS, Check, Gates
 from pyharness.kernel.breakers import Breaker
+from pyharness.kernel.calling import Arguments, caller, context_parameter
 from pyharness.kernel.codec import Codec
 from pyharness.kernel.signatures import Signature, unwrap
 from pyharness.kernel.step import Effect, Step
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 class Runnable(Protocol):
@@ -114,7 +112,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def context_name(self) -> str | None:
-        return _context_parameter(self.function)
+        return context_parameter(self.function)
 
     @cached_property
     def signature(self) -> Signature:
@@ -214,7 +212,7 @@ class Tool(Generic[P, R]):
         self, check: Callable[..., Any], names: list[str], named: Callable[[Any], dict[str, Any]]
     ) -> tuple[str | None, Callable[[Any], Arguments]]:
         """A check takes the arguments that it names, or under one other name, a dict of them all."""
-        context = _context_parameter(check)
+        context = context_parameter(check)
         own = [p for p in inspect.signature(check).parameters.values() if p.name != context]
         if any(p.kind is p.VAR_KEYWORD for p in own):
             return context, lambda argument: ((), named(argument))
@@ -273,75 +271,11 @@ def check_name(name: str) -> str:
     return name
 
 
-def caller(
-    function: Callable[..., Any],
-    context: str | None,
-    unpack: Callable[[Any], Arguments] | None = None,
-    *,
-    inline: bool = False,
-) -> Callable[["Context", Any], Awaitable[Any]]:
-    """Calls `function` for a step: `async def` on the loop, and `def` in a thread unless `inline`."""
-    on_loop = inspect.iscoroutinefunction(unwrap(function)[0]) or inspect.iscoroutinefunction(function)
-    if on_loop and context is None and unpack is None:
-        return lambda ctx, argument: function(argument)
-    first = context is not None and next(iter(inspect.signature(function).parameters)) == context
-
-    def call(ctx: "Context", argument: Any) -> Any:
-        args, kwargs = unpack(argument) if unpack else ((argument,), {})
-        if context is None:
-            return function(*args, **kwargs)
-        return function(ctx, *args, **kwargs) if first else function(*args, **kwargs, **{context: ctx})
-
-    def call_unless_cancelled(ctx: "Context", argument: Any) -> Any:
-        if ctx.abandoned or ctx.run.ending:
-            # After a time-out this settles the write. Otherwise it is no answer, and a resume tries again.
-            ctx.running = ctx.error is not None
-            raise (ToolError if ctx.running else Cancelled)(f"{ctx.step.name} was cancelled before it began")
-        try:
-            return call(ctx, argument)
-        except StopIteration as error:  # a future cannot carry it
-            raise RuntimeError("StopIteration") from error
-
-    async def call_blocking(ctx: "Context", argument: Any) -> Any:
-        if inline:
-            value = call(ctx, argument)
-        else:
-            work = ctx.run.host.threads.submit(
-                contextvars.copy_context().run, call_unless_cancelled, ctx, argument
-            )
-            value = await asyncio.wrap_future(work)
-        return await value if inspect.isawaitable(value) else value
-
-    return call if on_loop else call_blocking
-
-
-def with_context(function: Callable[..., Any]) -> Callable[["Context", Any], Awaitable[Any]]:
-    """Calls a function of one value, which may also take the context."""
-    return caller(function, _context_parameter(function))
-
-
 async def _spoken(action: Callable[["Context", Any], Awaitable[Any]], ctx: "Context", argument: Any) -> Any:
     value = await action(ctx, argument)
     if isinstance(value, str):
         ctx.run.say(ctx.run.spaced(value))
     return value
-
-
-def _context_parameter(function: Callable[..., Any]) -> str | None:
-    """The parameter that is annotated as a Context or, with no annotation, is called `ctx`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    for parameter in parameters:
-        kind = parameter.annotation
-        if isinstance(kind, str):
-            found = re.fullmatch(r"['\"]?(pyharness\.)?Context( \| None)?['\"]?", kind) is not None
-        else:
-            found = "pyharness.kernel.context.Context" in repr(kind)
-        if found or (parameter.name == "ctx" and kind is parameter.empty):
-            return parameter.name
-    return None
 
 
 def check_options(options: Options) -> None:
