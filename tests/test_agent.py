@@ -27,6 +27,7 @@ from pyharness import (
     errors,
     tool,
 )
+from pyharness.errors import UsageError
 from pyharness.testing import Call, Cut, Fail, ScriptedEndpoint, Think
 
 
@@ -338,3 +339,19 @@ async def test_erasing_a_users_session_leaves_another_users_and_starts_afresh(se
             await harness.run(agent, "Who am I?", session="s", user=user)
     assert [len(request["messages"]) for request in server.requests[2:]] == [1, 3]
     assert b"I am u1" not in db.read_bytes()
+
+
+@pytest.mark.parametrize("option", ["tools", "input_guards", "output_guards", "handoffs"])
+def test_one_item_in_place_of_a_list_is_refused_by_name(server, option):
+    item = Agent("other", server.endpoint) if option == "handoffs" else lambda text: text
+    with pytest.raises(UsageError, match=f"{option}= takes a list"):
+        Agent("support", server.endpoint, **{option: item})
+
+
+async def test_a_result_in_place_of_its_id_is_refused(server, harness):
+    server.add("Hello")
+    agent = Agent("support", server.endpoint)
+    result = await harness.run(agent, "Hi")
+    for call in (harness.resume(agent, result), harness.heard(result, "Hel"), harness.pending(result)):
+        with pytest.raises(UsageError, match=r"result\.run_id"):
+            await call

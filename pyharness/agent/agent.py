@@ -45,6 +45,14 @@ class Agent:
         version: str | None = None,
     ) -> None:
         check_policy(on_error)
+        lists: dict[str, object] = {
+            "tools": tools,
+            "input_guards": input_guards,
+            "output_guards": output_guards,
+        }
+        for option, given in (lists if callable(handoffs) else lists | {"handoffs": handoffs}).items():
+            if isinstance(given, str) or not isinstance(given, Iterable):
+                raise UsageError(f"{option}= takes a list, even of one, not a {type(given).__name__}")
         if (window is not None and window < 1) or (summarise and window is None):
             raise UsageError("window= is a number of tokens above 0, and summarise= needs one")
         self.name, self.description, self.version = check_name(name), description, version

@@ -36,6 +36,8 @@ class Settings:
 
 
 async def find_run(store: Store, run_id: str) -> RunInfo:
+    if not isinstance(run_id, str):
+        raise UsageError(f"give a run's id, as in result.run_id, not a {type(run_id).__name__}")
     info = await store.find(run_id)
     if info is None:
         raise UsageError(f"there is no run {run_id!r} in this store: `pyharness runs` lists them")
