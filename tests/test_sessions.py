@@ -261,3 +261,36 @@ async def test_any_order_of_events_leaves_one_history_with_every_write_in_it(db,
     said = [word for line in cold if line.startswith("user:") for word in line.split()[1:]]
     assert said == [*kept, "End", "End", "End"]
     assert [line.split()[-1] for line in cold if line.startswith("tool: booked")] == written != []
+
+
+@pytest.mark.parametrize("effect", ["read", "idempotent"])
+@pytest.mark.parametrize("queued_first", [False, True])
+async def test_a_step_that_awaits_a_run_in_its_own_session_is_told_at_once(harness, effect, queued_first):
+    async def echo(text: str) -> str:
+        return text
+
+    @tool(effect=effect)
+    async def outer(text: str) -> str:
+        inner = harness.start(echo, text, session="call")
+        if queued_first:
+            await harness.run(echo, "elsewhere")
+        with pytest.raises(UsageError, match=r"ctx\.call"):
+            await inner
+        return "told"
+
+    assert (await harness.run(outer, "hi", session="call")).output == "told"
+    assert (await harness.run(echo, "next", session="call")).output == "next"
+
+
+async def test_a_step_may_queue_a_run_in_its_own_session_for_later(harness):
+    later = []
+
+    async def echo(text: str) -> str:
+        return text
+
+    async def outer(text: str) -> str:
+        later.append(asyncio.create_task(harness.run(echo, text, session="call")))
+        return (await harness.run(echo, "elsewhere")).output
+
+    assert (await harness.run(outer, "hi", session="call")).output == "elsewhere"
+    assert (await later[0]).output == "hi"

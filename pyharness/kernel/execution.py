@@ -70,6 +70,7 @@ class Execution:
 
     # Where it stands.
     task: "asyncio.Task[Any] | None" = None
+    awaiter: "asyncio.Task[Any] | None" = None  # the task that waits for it while it waits for its turn
     held: bool = False  # whether the host holds the journal for it
     opened: bool = False  # whether it is the one that executes the run
     claimed_at: int = 0  # how many events must be stored before it is known to be the only owner
@@ -114,6 +115,7 @@ class Execution:
     def close(self) -> None:
         """From here on nothing can stop the run, and none of its steps can start."""
         self.ending, self.task = self.ending or Ending("failed"), None
+        self.awaiter = None
         self.clear_alarm()
         if self.opened:
             del self.host.executing[self.journal.id]
@@ -121,6 +123,11 @@ class Execution:
             self.session.leave(self)
         if self.events is not None:
             self.events.close()
+
+    def waits_for(self, other: "Execution") -> bool:
+        """Whether one of its steps awaits that run."""
+        task = other.awaiter
+        return task is not None and any(task in (outer, ctx.task) for ctx, outer in self.watched.items())
 
     async def finished(self) -> None:
         if self.task is not None:

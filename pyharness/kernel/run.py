@@ -51,6 +51,11 @@ class Run:
         return self._wait().__await__()
 
     async def _wait(self) -> Result:
+        run = self._run
+        if not (run.opened or run.ending):
+            run.awaiter = asyncio.current_task(run.host.loop)
+            if run.session is not None:
+                run.session.wake(run)
         self._waiters += 1
         try:
             return await asyncio.shield(self._task)

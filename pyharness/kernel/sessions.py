@@ -122,6 +122,10 @@ class Session:
                     )
                 if run.ending:
                     raise asyncio.CancelledError
+                if ahead and ahead[0].ending is None and ahead[0].waits_for(run):
+                    raise UsageError(
+                        "a step awaits a run that is queued behind it in its own session: use ctx.call()"
+                    )
             elif not ahead:
                 if run.ending:
                     return
