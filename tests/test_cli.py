@@ -102,3 +102,10 @@ def test_wrong_use_exits_with_2_and_names_the_cause(cli, db, args, cause):
     done = cli(*args)
     assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert not (db.parent / "missing.db").exists()
+
+
+def test_a_module_that_raises_on_import_is_reported_with_its_cause(cli, tmp_path):
+    (tmp_path / "faulty.py").write_text("raise KeyError('SHOP_URL')")
+    done = cli("chat", "faulty:agent")
+    assert done.returncode == 2
+    assert "KeyError: 'SHOP_URL'" in done.stderr and "Traceback" not in done.stderr

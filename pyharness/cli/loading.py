@@ -22,6 +22,11 @@ def load(target: str) -> Any:
         raise UsageError(
             f"cannot import {module_name}: {error}; run this in the folder that holds it"
         ) from None
+    except Exception as error:
+        raise UsageError(
+            f"cannot import {module_name}: it raised {type(error).__name__}: {error}; "
+            f'`python -c "import {module_name}"` shows where'
+        ) from None
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
